@@ -1,0 +1,20 @@
+"""The errors that are shown to a user as one message, without a traceback of ours."""
+
+INTERRUPTED = 130
+"""The exit status of a command that a signal stopped before it was done."""
+
+
+class ReportedError(Exception):
+    """Says what was wrong, where, and what to do next."""
+
+    exit_status = 1
+
+
+class InputError(ReportedError):
+    """Bad usage, config or input."""
+
+    exit_status = 2
+
+
+class RunError(ReportedError):
+    """The work started, and cannot go on."""

@@ -1,0 +1,1 @@
+"""What the roles say to each other, and how it is written in a stream entry."""

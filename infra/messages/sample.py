@@ -1,0 +1,83 @@
+"""What a reward sees. Reward children import this, so it needs the standard library only."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Chat = list[dict[str, Any]]
+
+
+@dataclass(slots=True, kw_only=True)
+class Sample:
+    """One response to one prompt.
+
+    Give `prompt` and `response`, or `messages`: the others are filled in.
+
+        def is_short(sample: Sample) -> float:
+            return float(len(sample.response) < 200)
+    """
+
+    prompt: str | Chat = ""
+    """Text or chat messages, as in the data."""
+    response: str = ""
+    """What the model wrote, without special tokens or a prefilled start."""
+    messages: Chat = field(default_factory=list)
+    """The whole conversation, the response included."""
+    ground_truth: Any = None
+    data_source: str | None = None
+    extra: dict[str, Any] = field(default_factory=dict)
+    """The row's other columns."""
+    token_count: int | None = None
+    """In a run: how many tokens were sampled."""
+    stop_reason: str | None = None
+    """In a run: "end" (an end token), "stop" (a stop string) or "length" (cut off)."""
+    step: int | None = None
+    """In a run: the step that trains on this sample, or the step that is being evaluated."""
+
+    def __post_init__(self) -> None:
+        if self.messages:
+            prompt, response = _split(self.messages)
+            self.prompt, self.response = self.prompt or prompt, self.response or response
+        else:
+            self.messages = with_response(as_chat(self.prompt), self.response)
+
+
+def as_chat(prompt: str | Chat) -> Chat:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}] if prompt else []
+    return prompt
+
+
+def is_prefilled(chat: Chat) -> bool:
+    """A prompt that ends in an assistant's message has the model continue that message."""
+    return bool(chat) and chat[-1].get("role") == "assistant"
+
+
+def with_response(chat: Chat, response: str) -> Chat:
+    if is_prefilled(chat):
+        return [*chat[:-1], {**chat[-1], "content": text_of(chat[-1]) + response}]
+    return [*chat, {"role": "assistant", "content": response}]
+
+
+def text_of(message: dict[str, Any]) -> str:
+    """The text of a message whose content is a string, a list of parts, or nothing."""
+    content = message.get("content")
+    if isinstance(content, list):
+        return "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
+    return "" if content is None else str(content)
+
+
+def essentials(sample: Sample) -> dict[str, Any]:
+    """The arguments that rebuild `sample`, without the text that can be derived."""
+    values = {name: value for name in Sample.__slots__ if (value := getattr(sample, name)) is not None}
+    if sample.messages == with_response(as_chat(sample.prompt), sample.response):
+        del values["messages"]
+    elif (sample.prompt, sample.response) == _split(sample.messages):
+        del values["prompt"], values["response"]
+    return values
+
+
+def _split(messages: Chat) -> tuple[Chat, str]:
+    """The messages before the assistant first speaks, and the last text that it wrote."""
+    turns = [i for i, message in enumerate(messages) if message.get("role") == "assistant"]
+    texts = (text for i in reversed(turns) if (text := text_of(messages[i])))
+    return messages[: turns[0]] if turns else messages, next(texts, "")

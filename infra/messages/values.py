@@ -1,0 +1,58 @@
+"""Users' values as msgpack, and the limits on them. Nothing is pickled."""
+
+import datetime
+import decimal
+import uuid
+from typing import Any
+
+import msgpack
+
+MAX_BYTES = 16 * 2**20
+MAX_DEPTH = 64
+TOO_LARGE = f"is larger than the limit of {MAX_BYTES // 2**20} MiB"
+TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
+
+_BIG_INTEGER = 1  # a msgpack extension type: decimal digits
+
+
+def pack(value: Any) -> bytes:
+    packed: bytes = msgpack.packb(value, default=_substitute, unicode_errors="surrogatepass")
+    return packed
+
+
+def unpack(data: bytes) -> Any:
+    return msgpack.unpackb(data, **_READING)
+
+
+def unpacker(**options: Any) -> msgpack.Unpacker:
+    """A reader of values that follow each other."""
+    return msgpack.Unpacker(**_READING, **options)
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not containers:
+            return False
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def _substitute(value: Any) -> Any:
+    if isinstance(value, int):
+        return msgpack.ExtType(_BIG_INTEGER, str(value).encode())
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, decimal.Decimal | datetime.timedelta | uuid.UUID):
+        return str(value)
+    raise TypeError(f"a value of type {type(value).__name__} cannot be sent")
+
+
+def _extension(code: int, data: bytes) -> int:
+    if code != _BIG_INTEGER:
+        raise ValueError(f"unknown msgpack extension type {code}")
+    return int(data)
+
+
+_READING: dict[str, Any] = {"ext_hook": _extension, "unicode_errors": "surrogatepass", "strict_map_key": False}

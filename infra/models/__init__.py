@@ -1,0 +1,1 @@
+"""What the sampler and the trainer must do alike for their log-probabilities to agree."""

@@ -1,0 +1,40 @@
+"""Loading a causal language model onto the best device there is."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from infra.models.chat import from_pretrained
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    """bf16 on CUDA. On a CPU without bf16 instructions it is many times slower than fp32."""
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """Dropout stays off in training too, or the trainer would not see the policy that was sampled."""
+    return from_pretrained(AutoModelForCausalLM, name, dtype=dtype).to(device).eval()
+
+
+def attends_to_everything(model: Any, length: int) -> bool:
+    """Whether, in a sequence of this length, each token sees all earlier ones, and only by attention.
+
+    Only then may tokens be placed anywhere, with a mask and position ids to say how they belong together.
+    A sliding window counts places, and a convolution or a recurrent state ignores the mask.
+    """
+    config = model.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    if not window or length <= window:
+        kinds.discard("sliding_attention")
+    return (
+        bool(model.is_backend_compatible())
+        and not getattr(model, "_is_stateful", False)
+        and kinds <= {"full_attention"}
+    )

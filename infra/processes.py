@@ -1,0 +1,49 @@
+"""Starting processes that never outlive their parent."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+
+def python_module(module: str) -> list[str]:
+    """The command that runs one of our modules. `-P` keeps a user's `trainer.py` or `infra/` off `sys.path`."""
+    return [sys.executable, "-P", "-m", module]
+
+
+async def spawn(command: Sequence[str], **options: Any) -> asyncio.subprocess.Process:
+    """Start a process in a process group of its own, which Ctrl-C does not reach and `kill_group` ends.
+
+    On Linux the kernel kills it when the calling thread ends, also by SIGKILL.
+    """
+    parent = os.getpid()
+
+    def die_with_parent() -> None:
+        if _prctl is not None:
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return await asyncio.create_subprocess_exec(
+        *command, stdin=asyncio.subprocess.DEVNULL, start_new_session=True, preexec_fn=die_with_parent, **options
+    )
+
+
+def kill_group(process: asyncio.subprocess.Process) -> None:
+    """Kill a spawned process and whatever it started."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def describe_exit(status: int) -> str:
+    """Finish the sentence "the process …"."""
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by signal {-status} ({signal.strsignal(-status)})"

@@ -1,0 +1,40 @@
+"""The config as the roles use it."""
+
+from pathlib import Path
+from typing import NoReturn
+
+from infra.errors import InputError
+from infra.settings.schema import DataSettings, ModelSettings, RewardSettings, Settings, TrainerSettings
+
+
+class Config:
+    """Settings and the file that they came from. Asking for a section that is missing is an InputError."""
+
+    def __init__(self, settings: Settings, path: Path) -> None:
+        self.settings, self.path = settings, path
+        self.run, self.seed, self.redis = settings.run, settings.seed, settings.redis
+        self.rollout, self.scoring = settings.rollout, settings.scoring
+        self.output = settings.output or path.absolute().parent / "runs" / settings.run
+
+    @property
+    def model(self) -> ModelSettings:
+        return self.settings.model or self._missing("model: {name: MODEL}")
+
+    @property
+    def data(self) -> DataSettings:
+        return self.settings.data or self._missing("data: {train: FILE}")
+
+    @property
+    def rewards(self) -> dict[str, RewardSettings]:
+        return self.settings.rewards or self._missing("rewards: {NAME: {use: REWARD}}")
+
+    @property
+    def trainer(self) -> TrainerSettings:
+        return self.settings.trainer or self._missing("trainer: {steps: N}")
+
+    def require(self, *sections: str) -> None:
+        for section in sections:
+            getattr(self, section)
+
+    def _missing(self, example: str) -> NoReturn:
+        raise InputError(f"{self.path}: this command needs the section `{example.partition(':')[0]}`. Add `{example}`")

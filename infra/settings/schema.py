@@ -1,0 +1,161 @@
+"""Every config key, with its type and default. docs/configuration.md explains them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from infra.messages.types import MAX_GROUP_SIZE
+
+ENV_PREFIX = "REWARDSTREAM_"
+RESERVED_REWARD_NAMES = frozenset({"mean", "failed"})
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Text = Annotated[str, Field(min_length=1)]
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class RedisSettings(Section):
+    url: SecretStr | None = None
+    lease: Number = Field(default=30.0, ge=0.5)
+
+
+class ModelSettings(Section):
+    name: Text
+
+
+class Source(Section):
+    """A file, or a data set on the Hugging Face hub. In a config, a plain string is a file."""
+
+    file: AbsolutePath | None = None
+    hub: Text | None = None
+    name: Text | None = None
+    split: Text = "train"
+
+
+def _as_source(value: Any) -> Any:
+    if isinstance(value, dict) and ("file" in value) == ("hub" in value):
+        raise ValueError("expected a file's path, or {hub: OWNER/NAME, name: SUBSET, split: SPLIT}")
+    return {"file": value} if isinstance(value, str | Path) else value
+
+
+Sources = Annotated[list[Annotated[Source, BeforeValidator(_as_source)]], BeforeValidator(_as_list)]
+
+
+class Columns(Section):
+    """Which column holds what. A dot reaches into a nested column. A column that is named here must exist."""
+
+    prompt: Text = "prompt"
+    ground_truth: Text | None = None
+    data_source: Text | None = None
+
+
+class DataSettings(Section):
+    train: Sources = Field(min_length=1)
+    eval: Sources = []
+    columns: Columns = Columns()
+    shuffle: bool = True
+    max_prompt_tokens: Integer | None = Field(default=None, ge=1)
+    overlong: Literal["skip", "error"] = "skip"
+
+
+class RolloutSettings(Section):
+    backend: Literal["transformers"] = "transformers"
+    workers: Integer = Field(default=1, ge=1)
+    group_size: Integer = Field(default=8, ge=2, le=MAX_GROUP_SIZE)
+    batch_size: Integer = Field(default=64, ge=1)
+    max_new_tokens: Integer = Field(default=256, ge=1)
+    temperature: Number = Field(default=1.0, gt=0)
+    top_p: Number = Field(default=1.0, gt=0, le=1)
+    top_k: Integer = Field(default=0, ge=-1)
+    min_p: Number = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: Number = Field(default=1.0, gt=0)
+    stop: Annotated[list[Text], BeforeValidator(_as_list)] = []
+    system_prompt: Text | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class RewardSettings(Section):
+    use: Text
+    weight: Number = 1.0
+    timeout: Number = Field(default=30.0, gt=0)
+    kwargs: dict[str, Any] = {}
+
+
+Reward = Annotated[RewardSettings, BeforeValidator(lambda value: {"use": value} if isinstance(value, str) else value)]
+
+
+class ScoringSettings(Section):
+    workers: Integer = Field(default=1, ge=1)
+    mode: Literal["auto", "stream"] = "auto"
+    manager: Literal["weighted"] = "weighted"
+
+
+class TrainerSettings(Section):
+    steps: Integer = Field(ge=1)
+    groups_per_step: Integer = Field(default=8, ge=1)
+    learning_rate: Number = Field(default=1e-6, ge=0)
+    weight_decay: Number = Field(default=0.0, ge=0)
+    clip: Number = Field(default=0.2, gt=0)
+    max_grad_norm: Number = Field(default=1.0, gt=0)
+    max_staleness: Integer = Field(default=1, ge=0)
+    max_failed: Number = Field(default=0.5, ge=0, le=1)
+    micro_batch_tokens: Integer = Field(default=4096, ge=1)
+    eval_every: Integer | None = Field(default=None, ge=1)
+    checkpoint_every: Integer = Field(default=50, ge=1)
+
+
+class Settings(BaseSettings):
+    """A command needs only the sections that it uses, so any may be missing."""
+
+    model_config = SettingsConfigDict(
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+        env_prefix=ENV_PREFIX,
+        env_nested_delimiter="__",
+        env_ignore_empty=True,
+        env_parse_none_str="null",
+    )
+
+    run: str = "default"
+    output: AbsolutePath | None = None
+    seed: Integer = Field(default=0, ge=0)
+    redis: RedisSettings = RedisSettings()
+    model: ModelSettings | None = None
+    data: DataSettings | None = None
+    rollout: RolloutSettings = RolloutSettings()
+    rewards: dict[str, Reward] = {}
+    scoring: ScoringSettings = ScoringSettings()
+    trainer: TrainerSettings | None = None
+
+    @field_validator("run")
+    @classmethod
+    def _fits_in_a_key(cls, run: str) -> str:
+        if not run[:1].isalnum() or not all(character.isalnum() or character in "._-" for character in run):
+            raise ValueError("a run's name starts with a letter or digit, and has only those and . _ -")
+        return run
+
+    @field_validator("rewards")
+    @classmethod
+    def _fit_in_metrics(cls, rewards: dict[str, RewardSettings]) -> dict[str, RewardSettings]:
+        if taken := sorted(RESERVED_REWARD_NAMES.intersection(rewards)):
+            raise ValueError(f"a reward cannot be named {taken[0]!r}, because eval/{taken[0]} is a metric of its own")
+        return rewards

@@ -1,0 +1,1 @@
+"""The protocol on Redis. docs/protocol.md describes it as a whole."""

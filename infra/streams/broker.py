@@ -1,0 +1,124 @@
+"""The connection to Redis. While Redis is away, a call waits: an outage is a pause."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from redis import exceptions
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from infra.errors import InputError
+from infra.messages.codec import Fields
+from infra.streams.keys import Keys
+
+log = logging.getLogger(__name__)
+
+_OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.OutOfMemoryError, exceptions.ReadOnlyError)
+_OUTAGE_REPLIES = ("MISCONF", "BUSY ")  # it cannot write to its disk; a script is running
+
+
+class Broker:
+    """Replies are raw RESP2. Any call may be sent twice, so each must be safe to repeat."""
+
+    def __init__(self, url: str, run: str, lease: float = 30.0) -> None:
+        self.keys = Keys(run)
+        self.url, self.lease = url, lease
+        self.outage: str | None = None
+        """Why calls are waiting, if they are."""
+        self.last_outage = -float("inf")
+        """The monotonic time at which a call last failed."""
+        try:
+            self._redis = Redis.from_url(url, protocol=2, socket_timeout=30, retry=Retry(NoBackoff(), 0))
+        except ValueError as error:
+            raise InputError("redis.url is not a URL such as redis://HOST:PORT/0 or unix:///PATH") from error
+        self._redis.response_callbacks.clear()
+        options = self._redis.connection_pool.connection_kwargs
+        self.address = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
+        """The server, without its password."""
+        self._longest_block = options["socket_timeout"] / 2
+
+    async def __aenter__(self) -> "Broker":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._redis.aclose()
+
+    async def call(self, *command: Any) -> Any:
+        delay = 0.05
+        while True:
+            try:
+                reply = await self._redis.execute_command(*command)
+            except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
+                raise InputError(f"Redis at {self.address} refused the user or password of redis.url") from error
+            except exceptions.RedisError as error:
+                if not isinstance(error, _OUTAGES) and not str(error).startswith(_OUTAGE_REPLIES):
+                    raise
+                if self.outage is None:
+                    log.warning("waiting for Redis at %s: %s", self.address, error)
+                self.outage, self.last_outage = str(error), time.monotonic()
+                await asyncio.sleep(delay)
+                delay = min(2 * delay, 1.0)
+            else:
+                if delay > 0.05 and self.outage is not None:
+                    log.warning("Redis at %s is back", self.address)
+                    self.outage = None
+                return reply
+
+    async def script(self, name: str, keys: Sequence[str], args: Sequence[Any]) -> Any:
+        """Run `lua/NAME.lua`."""
+        source, digest = _script(name)
+        try:
+            return await self.call("EVALSHA", digest, len(keys), *keys, *args)
+        except exceptions.NoScriptError:
+            return await self.call("EVAL", source, len(keys), *keys, *args)
+
+    async def create_groups(self, groups: Iterable[tuple[str, str]]) -> None:
+        """A new group starts at the beginning of its stream, so entries that came before it are delivered too."""
+        for stream, group in groups:
+            try:
+                await self.call("XGROUP", "CREATE", stream, group, "0", "MKSTREAM")
+            except exceptions.ResponseError as error:
+                if "BUSYGROUP" not in str(error):
+                    raise
+
+    async def read_after(self, stream: str, last_id: bytes, seconds: float = 10.0) -> list[tuple[bytes, Fields]]:
+        """Wait a while for entries that follow `last_id`, outside any consumer group."""
+        return entries_of(await self.call("XREAD", "BLOCK", self.block(seconds), "STREAMS", stream, last_id))
+
+    async def backlog(self, stream: str, group: str) -> int:
+        """How many entries the group has not finished: those that it has not read, and those that it holds."""
+        for info in map(as_dict, await self.call("XINFO", "GROUPS", stream)):
+            if info[b"name"] == group.encode():
+                return int(info.get(b"lag") or 0) + int(info[b"pending"])
+        return 0
+
+    def block(self, seconds: float) -> int:
+        """The BLOCK argument for a wait of up to `seconds`, kept below the socket's time-out."""
+        return max(1, int(1000 * min(seconds, self._longest_block)))
+
+
+def as_dict(flat: Sequence[Any]) -> dict[bytes, Any]:
+    return dict(zip(flat[::2], flat[1::2], strict=True))
+
+
+def counted(fields: Fields) -> list[Any]:
+    """An entry as our scripts take it: the number of arguments, then names and values in turn."""
+    return [2 * len(fields), *(item for pair in fields.items() for item in pair)]
+
+
+def entries_of(reply: Any) -> list[tuple[bytes, Fields]]:
+    """The entries in the reply to a read of one stream."""
+    return [(entry_id, as_dict(flat)) for entry_id, flat in reply[0][1]] if reply else []
+
+
+@cache
+def _script(name: str) -> tuple[bytes, str]:
+    source = (files("infra.streams") / "lua" / f"{name}.lua").read_bytes()
+    return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()

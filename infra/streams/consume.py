@@ -1,0 +1,115 @@
+"""The one consume loop: read, renew, take over from the dead, set aside what cannot be done, and drain."""
+
+import asyncio
+import logging
+import time
+from typing import Generic, Protocol, TypeVar
+
+from infra.messages.codec import BadEntry, Fields, salvage_ticket
+from infra.messages.types import Ticket
+from infra.streams.consumer import MAX_ATTEMPTS, SHARED_DELIVERIES, Consumer, Entry, Output
+from infra.tasks import race
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 3.0
+
+T = TypeVar("T")
+
+
+class Handler(Protocol[T]):
+    def room(self, held: int) -> int:
+        """How many more entries to take while `held` are unfinished. At least 1 when none are."""
+
+    def decode(self, fields: Fields) -> T:
+        """Raises BadEntry."""
+
+    async def handle(self, batch: list[tuple[Entry, T]]) -> None:
+        """Work on the entries, and have the consumer finish each. Several calls may run at once."""
+
+    def give_up(self, ticket: Ticket, reason: str) -> list[Output]:
+        """What to publish for an entry that goes to `dead`, so that nobody waits for its samples."""
+
+
+async def consume(consumer: Consumer, handler: Handler[T], stop: asyncio.Event) -> None:
+    """Serve until `stop` is set. Work under way then gets a few seconds, and what remains is handed back."""
+    loop = _Loop(consumer, handler)
+    try:
+        await race(loop.serve(stop), loop.crash, consumer.keep_publishing(), consumer.keep_renewing())
+    finally:
+        for job in loop.jobs:
+            job.cancel()
+        await consumer.close()
+
+
+class _Loop(Generic[T]):
+    def __init__(self, consumer: Consumer, handler: Handler[T]) -> None:
+        self._consumer, self._handler = consumer, handler
+        self.jobs: set[asyncio.Task[None]] = set()
+        self.crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def serve(self, stop: asyncio.Event) -> None:
+        await race(self._take_forever(), stop.wait())
+        if self.jobs:
+            await asyncio.wait(self.jobs, timeout=DRAIN_SECONDS)
+
+    async def _take_forever(self) -> None:
+        consumer = self._consumer
+        next_search = 0.0
+        while True:
+            room = self._handler.room(len(consumer.held))
+            # After an outage every lease looks expired, so the living get time to renew theirs.
+            wait = max(next_search, consumer.broker.last_outage + 1 + consumer.interval) - time.monotonic()
+            if room <= 0:
+                await consumer.wait_for_fewer()
+            elif wait > 0:
+                self._start(await consumer.read(room, wait))
+            elif not await self._take_over(room):
+                next_search = time.monotonic() + consumer.interval
+
+    async def _take_over(self, room: int) -> bool:
+        """Returns whether there may be more to take over."""
+        consumer = self._consumer
+        entries, suspect_left = await consumer.reclaim(room)
+        alone = not consumer.sole and any(entry.deliveries > SHARED_DELIVERIES for entry in entries)
+        if entries and not consumer.sole:
+            log.info("took over %d unfinished entries of another worker", len(entries))
+        if alone and entries[0].deliveries > SHARED_DELIVERIES + MAX_ATTEMPTS:
+            self._bury(entries[0], f"its worker died each of the {MAX_ATTEMPTS} times that it ran alone")
+        else:
+            self._start(entries)
+        while (alone or suspect_left) and consumer.held:
+            await consumer.wait_for_fewer()
+        return bool(entries) or suspect_left
+
+    def _start(self, entries: list[Entry]) -> None:
+        batch = []
+        for entry in entries:
+            try:
+                batch.append((entry, self._handler.decode(entry.fields)))
+            except BadEntry as error:
+                self._bury(entry, str(error))
+        if batch:
+            job = asyncio.create_task(self._handler.handle(batch))
+            self.jobs.add(job)
+            job.add_done_callback(self._ended)
+
+    def _ended(self, job: asyncio.Task[None]) -> None:
+        self.jobs.discard(job)
+        if not job.cancelled() and (error := job.exception()) and not self.crash.done():
+            self.crash.set_exception(error)
+
+    def _bury(self, entry: Entry, reason: str) -> None:
+        consumer = self._consumer
+        log.warning("entry %s of %s goes to `dead`: %s", entry.id.decode(), consumer.stream, reason)
+        origin = {
+            b"dead_reason": reason.encode(errors="backslashreplace"),
+            b"dead_stream": consumer.stream.encode(),
+            b"dead_group": consumer.group.encode(),
+            b"dead_entry": entry.id,
+        }
+        # A script can pass only some thousands of arguments to a command. No entry of ours has a hundred fields.
+        original = dict(list(entry.fields.items())[:1000])
+        ticket = salvage_ticket(entry.fields)
+        outputs = self._handler.give_up(ticket, reason) if ticket else []
+        consumer.finish(entry.id, [Output(consumer.broker.keys.dead, {**origin, **original, **origin}), *outputs])

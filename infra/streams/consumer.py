@@ -1,0 +1,147 @@
+"""One member of a consumer group: it takes entries, keeps them, and finishes each at most once."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from redis.exceptions import ResponseError
+
+from infra.messages.codec import Fields
+from infra.streams.broker import Broker, as_dict, counted, entries_of
+
+log = logging.getLogger(__name__)
+
+# An entry whose worker died is first taken over in a batch, since most deaths are not its fault. After a second
+# death it runs alone, so the deliveries from then on are attempts of its own.
+SHARED_DELIVERIES = 2
+MAX_ATTEMPTS = 3
+
+_FINISHES_PER_CALL = 512
+_REPLY_TTL_MS = 3_600_000
+_CLOSE_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    id: bytes
+    fields: Fields
+    deliveries: int = 1
+    published: frozenset[int] = frozenset()
+    """The parts that earlier holders have published."""
+
+
+class Output(NamedTuple):
+    """An entry to publish. With a `part`, it is one of several results of its input, each published once."""
+
+    stream: str
+    fields: Fields
+    part: int = -1
+
+
+class Consumer:
+    def __init__(self, broker: Broker, stream: str, group: str, *, sole: bool = False) -> None:
+        """The `sole` consumer of a group takes over at once whatever is pending, and blames no entry for it."""
+        self.broker, self.stream, self.group, self.sole = broker, stream, group, sole
+        self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
+        self.held: set[bytes] = set()
+        # Renewals and searches come a sixth of a lease apart, and an entry expires after two thirds.
+        # So three renewals in a row may be late, and a dead worker's entries move on within one lease.
+        self.interval = broker.lease / 6
+        self._expiry_ms = 0 if sole else int(broker.lease * 1000 * 2 / 3)
+        self._outbox: list[tuple[bytes, int, Sequence[Output]]] = []
+        self._outbox_filled = asyncio.Event()
+        self._let_go = asyncio.Event()
+
+    async def read(self, count: int, seconds: float) -> list[Entry]:
+        """Take up to `count` new entries, waiting up to `seconds` for the first."""
+        command = ("XREADGROUP", "GROUP", self.group, self.name, "COUNT", count, "BLOCK", self.broker.block(seconds))
+        reply = await self._in_group(self.broker.call(*command, "STREAMS", self.stream, ">"))
+        return self._hold([Entry(*entry) for entry in entries_of(reply)])
+
+    async def reclaim(self, count: int) -> tuple[list[Entry], bool]:
+        """Take over up to `count` expired entries, and say whether one is left that must run alone.
+
+        Such an entry is returned by itself, and only to a consumer that holds nothing.
+        """
+        keys = [self.stream, self.broker.keys.parts(self.stream), self.broker.keys.dead]
+        shared = -1 if self.sole else SHARED_DELIVERIES
+        args = [self.group, self.name, self._expiry_ms, count, shared, int(2000 * self.broker.lease), *self.held]
+        claimed, deleted, suspect = await self._in_group(self.broker.script("reclaim", keys, args)) or ([], [], 0)
+        for entry_id in deleted:
+            log.warning("entry %s of %s was deleted before it was finished", entry_id.decode(), self.stream)
+        entries = [
+            Entry(entry_id, as_dict(flat), deliveries, frozenset(i for i, bit in enumerate(parts) if bit == ord("1")))
+            for entry_id, flat, deliveries, parts in claimed
+        ]
+        return self._hold(entries), bool(suspect)
+
+    def finish(self, entry_id: bytes, outputs: Sequence[Output] = (), parts: int = 0) -> None:
+        """Publish `outputs` and acknowledge the entry, in one step, unless it has been finished already.
+
+        An entry with `parts` results is acknowledged with the last of them. What is finished while a call to
+        Redis is under way goes out together in the next.
+        """
+        self._outbox.append((entry_id, parts, outputs))
+        self._outbox_filled.set()
+
+    async def wait_for_fewer(self) -> None:
+        """Wait until Redis has answered the next batch of finishes."""
+        self._let_go.clear()
+        await self._let_go.wait()
+
+    async def keep_publishing(self) -> None:
+        while True:
+            await self._outbox_filled.wait()
+            self._outbox_filled.clear()
+            await self._flush()
+
+    async def keep_renewing(self) -> None:
+        while True:
+            await asyncio.sleep(self.interval)
+            if self.held and not self.sole:
+                await self._in_group(self.broker.script("renew", [self.stream], [self.group, self.name, *self.held]))
+
+    async def close(self) -> None:
+        """Publish what is finished, and hand the rest back. If Redis is away, the lease does that instead."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await self._flush()
+                args = [self.group, self.name, self._expiry_ms]
+                await self._in_group(self.broker.script("release", [self.stream], args))
+
+    def _hold(self, entries: list[Entry]) -> list[Entry]:
+        self.held.update(entry.id for entry in entries)
+        return entries
+
+    async def _flush(self) -> None:
+        run = self.broker.keys
+        while batch := self._outbox[:_FINISHES_PER_CALL]:
+            lasting = [self.stream, run.parts(self.stream), run.trajectories, run.scores, run.dead]
+            keys = [*lasting, *{output.stream for *_, outputs in batch for output in outputs}.difference(lasting)]
+            places = {key: place for place, key in enumerate(keys, 1)}
+            args: list[Any] = [self.group, len(lasting), _REPLY_TTL_MS]
+            for entry_id, parts, outputs in batch:
+                args += (entry_id, parts, len(outputs))
+                for output in outputs:
+                    args += (output.part, places[output.stream], *counted(output.fields))
+            settled = await self._in_group(self.broker.script("finish", keys, args))
+            del self._outbox[: len(batch)]
+            self.held.difference_update((entry_id for entry_id, *_ in batch) if settled is None else settled)
+            self._let_go.set()
+
+    async def _in_group(self, call: Any) -> Any:
+        """The reply to `call`, or None if the group was missing and has been created."""
+        try:
+            return await call
+        except ResponseError as error:
+            if not any(sign in str(error) for sign in ("NOGROUP", "UNBLOCKED", "no such key")):
+                raise
+        log.warning("group %s of %s is gone, and is created again", self.group, self.stream)
+        await self.broker.create_groups([(self.stream, self.group)])
+        return None

@@ -1,0 +1,13 @@
+-- Hand back a leaving consumer's entries: they expire now, and this delivery does not count against them.
+--
+-- KEYS: the stream.
+-- ARGV: group; consumer; idle ms after which an entry has expired.
+local stream, group, consumer = KEYS[1], ARGV[1], ARGV[2]
+local entries = redis.call('XPENDING', stream, group, '-', '+', 1000000, consumer)
+for _, pending in ipairs(entries) do
+  redis.call('XCLAIM', stream, group, consumer, 0, pending[1], 'IDLE', ARGV[3], 'RETRYCOUNT', pending[4] - 1, 'JUSTID')
+end
+if #entries == 0 then
+  redis.call('XGROUP', 'DELCONSUMER', stream, group, consumer)
+end
+return 1

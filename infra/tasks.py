@@ -1,0 +1,28 @@
+"""Running coroutines beside each other, and beside a model."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_MODEL_THREAD = ThreadPoolExecutor(1, thread_name_prefix="model")
+
+
+async def race(*awaitables: Awaitable[Any]) -> None:
+    """Run all until one ends, then cancel the others and wait for them. Raises what the first to end raised."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+async def compute(function: Callable[..., T], *args: Any) -> T:
+    """Run slow, blocking work on the process's one model thread, so that leases are renewed meanwhile."""
+    return await asyncio.get_running_loop().run_in_executor(_MODEL_THREAD, function, *args)

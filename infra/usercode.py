@@ -1,0 +1,81 @@
+"""The one way to load a user's code: `file.py:name` or `package.module:name`."""
+
+import difflib
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from infra.errors import InputError
+
+# Ours, with names that a user's folder may have too. They are loaded before any user's code, and so they win.
+_GENERIC_NAMES = ("infra", "producers", "agent_workers", "reward_workers", "trainer")
+
+
+def load(use: str, search: Sequence[str] = ()) -> Any:
+    """Return the object that `use` names. A module is looked for among the installed ones, then in `search`."""
+    source, _, name = use.rpartition(":")
+    is_file = source.endswith(".py")
+    if is_file and not Path(source).is_file():
+        raise InputError(f"there is no file {source}")
+    sys.path.extend(folder for folder in search if folder not in sys.path)
+    try:
+        module = _load_file(Path(source)) if is_file else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        folders = [str(Path(source).parent)] if is_file else search
+        raise InputError(f"importing {source} failed: {describe(error)}{_name_clash(error, folders)}") from error
+    if not hasattr(module, name):
+        close = difflib.get_close_matches(name, dir(module), n=1)
+        raise InputError(f"{source} has nothing named {name!r}" + (f". Did you mean {close[0]!r}?" if close else ""))
+    return getattr(module, name)
+
+
+def describe(error: BaseException) -> str:
+    """One line on an exception of a user's: its type, its text and where it was raised."""
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = (__file__, "<frozen", str(Path(importlib.__file__).parent))
+    if frames := [frame for frame in frames if not frame.filename.startswith(ours)][-1:]:  # type: ignore[assignment]
+        return f"{text} ({Path(frames[0].filename).name}, line {frames[0].lineno})"
+    return text
+
+
+def _load_file(path: Path) -> ModuleType:
+    """Load a file once, under the name by which its siblings and `pickle` would import it, if that is free."""
+    path = path.resolve()
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").is_file():
+        root, parts = root.parent, [root.name, *parts]
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
+    if len(parts) > 1 and _resolves_to(parts[0], root / parts[0] / "__init__.py"):
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    if _resolves_to(path.stem, path):
+        return importlib.import_module(path.stem)
+
+    name = "_user_" + "".join(character if character.isalnum() else "_" for character in str(path))
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def _resolves_to(name: str, path: Path) -> bool:
+    spec = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
+    return spec is not None and spec.origin == str(path)
+
+
+def _name_clash(error: BaseException, folders: Sequence[str]) -> str:
+    for name in _GENERIC_NAMES:
+        for path in (Path(folder, name + suffix) for folder in folders for suffix in ("", ".py")):
+            if path.exists() and f"'{name}" in str(error):
+                return f". rewardstream has a package named {name!r} too, which hides {path}: rename yours"
+    return ""
