@@ -1,0 +1,144 @@
+"""Generation with a transformers model in this process.
+
+Samples whose tokens are the same so far share one row of the batch, a *branch*, and part when they draw different
+tokens. So a group has one prefill, and a finished sample costs nothing more.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agent_workers.generation import Completion, Request
+from infra.models.distribution import adjusted_logits, truncated
+from infra.models.loading import attends_to_everything
+from infra.models.weights import load_weights
+from infra.settings.schema import RolloutSettings
+
+
+@dataclass(slots=True)
+class _Sample:
+    index: int
+    prompt: tuple[int, ...]
+    draws: random.Random | None
+    branch: int
+    ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+
+
+class TransformersBackend:
+    def __init__(self, model: Any, tokenizer: Any, rollout: RolloutSettings) -> None:
+        self._model, self._tokenizer, self._rollout = model, tokenizer, rollout
+        configured = model.generation_config.eos_token_id
+        self._end_ids = {*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id}
+        # Each token has at least one byte, so a stop string that has just been completed lies within these tokens.
+        self._stop_window = max((len(stop.encode()) for stop in rollout.stop), default=0) + 1
+
+    def load(self, folder: Path) -> None:
+        load_weights(self._model, folder)
+
+    @torch.inference_mode()
+    def generate(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, Completion]]]:
+        """Yield completions as they end, each with the index of its request."""
+        prompts = {prompt: branch for branch, prompt in enumerate(dict.fromkeys(r.prompt for r in requests))}
+        samples = [
+            _Sample(index, r.prompt, None if r.seed is None else random.Random(r.seed), prompts[r.prompt])
+            for index, r in enumerate(requests)
+        ]
+        batch = _Batch(self._model, list(prompts), self._rollout.max_new_tokens)
+        while samples:
+            self._draw(batch.logits, samples)
+            reasons = [self._stop_reason(sample.ids) for sample in samples]
+            if ended := [(s.index, self._complete(s, why)) for s, why in zip(samples, reasons, strict=True) if why]:
+                yield ended
+            samples = [sample for sample, reason in zip(samples, reasons, strict=True) if not reason]
+            branches: dict[tuple[int, int], int] = {}
+            for sample in samples:
+                sample.branch = branches.setdefault((sample.branch, sample.ids[-1]), len(branches))
+            if branches:
+                batch.advance([parent for parent, _ in branches], [token for _, token in branches])
+
+    def _draw(self, logits: Tensor, samples: list[_Sample]) -> None:
+        rollout, device = self._rollout, logits.device
+        histories: list[Sequence[int]] = []
+        if rollout.repetition_penalty != 1:
+            by_branch = {sample.branch: sample for sample in samples}
+            histories = [[*sample.prompt, *sample.ids] for _, sample in sorted(by_branch.items())]
+        log_probs = truncated(adjusted_logits(logits, histories, rollout), rollout).log_softmax(-1)
+        if log_probs.isnan().any():
+            raise FloatingPointError("the model's output is not a number: its weights have diverged")
+        branches = torch.tensor([sample.branch for sample in samples], device=device)
+        tokens = log_probs.argmax(-1)[branches]
+        if drawing := [(i, s.branch, s.draws.random()) for i, s in enumerate(samples) if s.draws]:
+            # Inverse transform: the first token at which the running total passes the sample's own random number.
+            totals = log_probs.exp().cumsum(-1, dtype=torch.float64)
+            for i, branch, draw in drawing:
+                tokens[i] = torch.searchsorted(totals[branch], draw * totals[branch, -1], right=True)
+        for sample, token, log_prob in zip(samples, tokens.tolist(), log_probs[branches, tokens].tolist(), strict=True):
+            sample.ids.append(token)
+            sample.log_probs.append(log_prob)
+
+    def _stop_reason(self, ids: list[int]) -> str | None:
+        if ids[-1] in self._end_ids:
+            return "end"
+        if self._rollout.stop:
+            tail = self._tokenizer.decode(ids[-self._stop_window :])
+            if any(stop in tail for stop in self._rollout.stop):
+                return "stop"
+        return "length" if len(ids) == self._rollout.max_new_tokens else None
+
+    def _complete(self, sample: _Sample, reason: str) -> Completion:
+        text = self._tokenizer.decode(sample.ids[:-1] if reason == "end" else sample.ids, skip_special_tokens=True)
+        cut = min((text.index(stop) for stop in self._rollout.stop if stop in text), default=None)
+        return Completion(sample.ids, sample.log_probs, text[:cut], reason)
+
+
+class _Batch:
+    """The model's cache for each branch, and its logits for the branch's next token."""
+
+    def __init__(self, model: Any, prompts: list[tuple[int, ...]], max_new_tokens: int) -> None:
+        self._model, self._cache = model, None
+        self._mask = torch.ones(1, 0, dtype=torch.long, device=model.device)
+        shared = 0
+        if len(prompts) > 1 and attends_to_everything(model, max(map(len, prompts)) + max_new_tokens):
+            # What all prompts start with, such as a system message, is computed once. Padding then follows it.
+            shared = sum(
+                1 for _ in takewhile(lambda ids: len(set(ids)) == 1, zip(*(p[:-1] for p in prompts), strict=False))
+            )
+        if shared:
+            self._run([prompts[0][:shared]])
+        self._select([0] * len(prompts))
+        self._run([prompt[shared:] for prompt in prompts])
+
+    def advance(self, parents: list[int], tokens: list[int]) -> None:
+        """Make branch i the branch `parents[i]` followed by `tokens[i]`."""
+        if parents != list(range(len(self._mask))):
+            self._select(parents)
+        self._run([(token,) for token in tokens])
+
+    def _select(self, rows: list[int]) -> None:
+        indices = torch.tensor(rows, device=self._mask.device)
+        self._mask = self._mask[indices]
+        if self._cache is not None:
+            self._cache.reorder_cache(indices)
+
+    def _run(self, rows: Sequence[tuple[int, ...]]) -> None:
+        width, device = max(map(len, rows)), self._mask.device
+        ids = torch.tensor([(0,) * (width - len(row)) + row for row in rows], device=device)
+        real = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device)
+        self._mask = torch.cat([self._mask, real], dim=1)
+        positions = (self._mask.cumsum(1)[:, -width:] - 1).clamp(min=0)
+        output = self._model(
+            input_ids=ids,
+            attention_mask=self._mask,
+            position_ids=positions,
+            cache=self._cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        self._cache, self.logits = output.cache, output.logits[:, -1]

@@ -1,0 +1,60 @@
+"""CSV as spreadsheets save it: with any usual separator, a title above the header, and empty rows.
+
+Every value stays text, so `007` is not 7.
+"""
+
+import csv
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from infra.errors import InputError
+from infra.messages.values import MAX_BYTES
+from producers.columns import plain_name
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 20  # lines
+
+
+def read_delimited(path: Path, lines: Iterator[str], columns: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    csv.field_size_limit(MAX_BYTES)
+    head = list(islice(lines, _HEADER_WITHIN))
+    above, separator = _find_header(path, head, columns)
+    reader = csv.reader(chain(head[above:], lines), delimiter=separator, skipinitialspace=True, strict=True)
+    number = above + 1
+    try:
+        header = [name.strip() for name in next(reader)]
+        if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+            raise InputError(f"{path}, line {number}: the column {repeated[0]!r} is repeated")
+        width = max(index for index, name in enumerate(header, 1) if name)
+        number = above + reader.line_num + 1
+        for cells in reader:
+            place, number = f"{path}, line {number}", above + reader.line_num + 1
+            if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == header:
+                continue
+            if len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
+                raise InputError(
+                    f"{place}: {len(cells)} values under {width} columns. A value that has {separator!r} or a "
+                    "line break in it must be in double quotes"
+                )
+            named = zip(header, cells, strict=False)
+            yield place, {name or f"column {n}": cell for n, (name, cell) in enumerate(named, 1) if name or cell}
+    except csv.Error as error:
+        raise InputError(f"{path}, line {number}: not valid CSV: {error}") from error
+
+
+def _find_header(path: Path, head: list[str], columns: Collection[str]) -> tuple[int, str]:
+    """The first line that has one of `columns` as a cell, and the separator under which it does."""
+    wanted = {plain_name(column) for column in columns}
+    for above, line in enumerate(head):
+        splits = {
+            separator: next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for separator in _SEPARATORS
+        }
+        if fitting := [separator for separator, cells in splits.items() if wanted & set(map(plain_name, cells))]:
+            return above, max(fitting, key=lambda separator: len(splits[separator]))
+    first = next((line.strip() for line in head if line.strip()), "")
+    names = " or ".join(map(repr, columns))
+    raise InputError(
+        f"{path}: no header with a column {names} in the first {_HEADER_WITHIN} lines. It starts {first!r:.200}"
+    )

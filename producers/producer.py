@@ -1,0 +1,77 @@
+"""The producer: it puts a prompt on the stream when the trainer has admitted it."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from infra.messages.codec import encode
+from infra.messages.types import Progress, Prompt, Row, Ticket
+from infra.settings.config import Config
+from infra.streams.broker import Broker, counted
+from infra.streams.progress import follow_progress
+from producers.dataset import read_rows
+from producers.order import row_of
+
+log = logging.getLogger(__name__)
+
+_PROMPTS_PER_CALL = 256
+
+
+class Producer:
+    def __init__(self, config: Config, *, needs_ground_truth: bool = False) -> None:
+        """Reads and checks all the data. Bad rows are reported before even the tokenizer loads."""
+        self._config, data = config, config.data
+        train = read_rows(data.train, data.columns, needs_ground_truth=needs_ground_truth)
+        held_out = read_rows(data.eval, data.columns, needs_ground_truth=needs_ground_truth)
+
+        from infra.models.chat import PromptEncoder
+        from producers.lengths import within_limit
+
+        encoder = PromptEncoder(config.model.name, config.rollout)
+        self._train, self._eval = within_limit(train, encoder, config), within_limit(held_out, encoder, config)
+        log.info("%d prompts to train on, and %d to evaluate on", len(self._train), len(self._eval))
+
+    async def serve(self, broker: Broker) -> None:
+        async for progress in follow_progress(broker):
+            if progress.phase == "eval":
+                prefix = f"{progress.policy_version}:"
+                await _append(broker, "evaluated", prefix, len(self._eval), partial(self._eval_prompt, progress))
+            await _append(broker, "admitted", "", progress.admit_until, partial(self._train_prompt, progress))
+
+    def _train_prompt(self, progress: Progress, number: int) -> Prompt:
+        config = self._config
+        ticket = Ticket(
+            id=f"train-{number}",
+            group=f"train-{number}",
+            kind="train",
+            number=number,
+            size=config.rollout.group_size,
+            step=number // config.trainer.groups_per_step + 1,
+            policy_version=progress.policy_version,
+        )
+        row: Row = self._train[row_of(number, len(self._train), config.seed, shuffle=config.data.shuffle)]
+        return Prompt(ticket=ticket, row=row)
+
+    def _eval_prompt(self, progress: Progress, number: int) -> Prompt:
+        step = progress.policy_version
+        name = f"eval-{step}-{number}"
+        ticket = Ticket(
+            id=name, group=name, kind="eval", number=number, total=len(self._eval), step=step, policy_version=step
+        )
+        return Prompt(ticket=ticket, row=self._eval[number])
+
+
+async def _append(broker: Broker, field: str, prefix: str, until: int, prompt: Callable[[int], Prompt]) -> None:
+    """Append the prompts from the position in `field` up to `until`. A position under another prefix counts as 0.
+
+    The position lives in Redis and moves with the prompts, so each goes out once, whichever producer sends it.
+    """
+    keys = broker.keys
+    while True:
+        position = (await broker.call("HGET", keys.state, field) or b"").decode()
+        start = int(position.removeprefix(prefix)) if position and position.startswith(prefix) else 0
+        if start >= until:
+            return
+        end = min(until, start + _PROMPTS_PER_CALL)
+        entries = [argument for number in range(start, end) for argument in counted(encode(prompt(number)))]
+        await broker.script("append", [keys.prompts, keys.state], [field, position, f"{prefix}{end}", 0, *entries])

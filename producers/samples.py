@@ -1,0 +1,46 @@
+"""Finished samples in a file, as `rewardstream score` reads them."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from infra.messages.sample import Sample, essentials
+from producers.columns import Record
+from producers.tables import read_file
+
+
+def read_samples(path: Path) -> Iterator[tuple[Any, Sample]]:
+    """Each row's id and sample. A row without an id gets its index, from 0."""
+    for index, (place, values) in enumerate(read_file(path, ["response", "messages"])):
+        record = Record(place, values)
+        row_id = record.take("id")
+        if not isinstance(row_id, str | int | None):
+            row_id = record.text("id", row_id)
+        yield index if row_id in (None, "") else row_id, _sample(record)
+
+
+def _sample(record: Record) -> Sample:
+    prompt, response, messages, source = map(record.take, ("prompt", "response", "messages", "data_source"))
+    if response is None and not messages:
+        raise record.missing("response", "A row needs `response` or `messages`")
+    if isinstance(messages, str):  # as a CSV file must hold them
+        with contextlib.suppress(ValueError, RecursionError):
+            messages = json.loads(messages)
+    chat = record.chat("messages", messages) if messages else []
+    if response is None and not any(message["role"] == "assistant" for message in chat):
+        raise record.error("`messages` has no assistant's message to score, and there is no `response`")
+    text = "" if response is None else record.text("response", response)
+    if chat and response is not None and chat[-1]["role"] != "assistant":
+        prompt, chat = prompt or chat, [*chat, {"role": "assistant", "content": text}]
+    sample = Sample(
+        prompt=record.text_or_chat("prompt", prompt) if prompt not in (None, []) else "",
+        response=text,
+        messages=chat,
+        ground_truth=record.ground_truth(),
+        data_source=None if source in (None, "") else record.text("data_source", source),
+        extra=record.rest,
+    )
+    record.check_size(essentials(sample))
+    return sample

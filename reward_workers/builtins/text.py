@@ -1,0 +1,64 @@
+"""Rewards on the text of a response."""
+
+import re
+from typing import Any
+
+from infra.messages.sample import Sample
+
+
+def accepted_answers(sample: Sample) -> list[Any]:
+    """A ground truth that is a list holds several right answers."""
+    answers = sample.ground_truth if isinstance(sample.ground_truth, list) else [sample.ground_truth]
+    if not answers or any(answer is None or not str(answer).strip() for answer in answers):
+        raise ValueError("the sample has no ground truth")
+    return answers
+
+
+class Exact:
+    """1 if the response is the ground truth, apart from white space at its ends."""
+
+    def __init__(self, ignore_case: bool = False) -> None:
+        self._fold = str.casefold if ignore_case else str
+
+    def __call__(self, sample: Sample) -> float:
+        response = self._fold(sample.response.strip())
+        return float(any(response in map(self._fold, _spellings(answer)) for answer in accepted_answers(sample)))
+
+
+def _spellings(answer: Any) -> list[str]:
+    """A table stores 7 as 7.0 when its column has a gap, and JSON's `true` is Python's `True`."""
+    if isinstance(answer, bool):
+        return [str(answer), str(answer).lower()]
+    if isinstance(answer, float) and answer.is_integer():
+        return [str(answer), str(int(answer))]
+    return [str(answer).strip()]
+
+
+class Regex:
+    """1 if `pattern` is found in the response. Without one, each sample's ground truth is its pattern."""
+
+    def __init__(self, pattern: str | None = None) -> None:
+        self._pattern = None if pattern is None else re.compile(str(pattern))
+
+    def __call__(self, sample: Sample) -> float:
+        patterns = [self._pattern] if self._pattern else [re.compile(str(p)) for p in accepted_answers(sample)]
+        return float(any(pattern.search(sample.response) for pattern in patterns))
+
+
+class Length:
+    """1 for a response of up to `target` units, falling in a straight line to 0 at `limit`."""
+
+    def __init__(self, limit: float = 512, target: float = 0, unit: str = "words") -> None:
+        if unit not in ("words", "characters", "tokens"):
+            raise ValueError(f"unit must be words, characters or tokens, not {unit!r}")
+        self._limit, self._target, self._unit = float(limit), float(target), unit
+        if not 0 <= self._target < self._limit:
+            raise ValueError("target must be at least 0, and less than limit")
+
+    def __call__(self, sample: Sample) -> float:
+        if self._unit == "tokens":
+            if (length := sample.token_count) is None:
+                raise ValueError("only samples of a run have a token count. Use words or characters")
+        else:
+            length = len(sample.response.split() if self._unit == "words" else sample.response)
+        return min(1.0, max(0.0, (self._limit - length) / (self._limit - self._target)))

@@ -1,0 +1,1 @@
+"""The role that turns scored trajectories into new weights."""

@@ -1,0 +1,52 @@
+"""The batches since the last checkpoint. A batch is here before Redis may forget it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from infra.errors import InputError
+from infra.messages.codec import decode, encode
+from infra.messages.types import Score, Trajectory
+from infra.messages.values import pack, unpack
+from infra.output import OutputFolder, atomically
+from trainer.batch import Group, Scored
+
+FORMAT = 1
+
+
+class Journal:
+    def __init__(self, output: OutputFolder) -> None:
+        self._output = output
+
+    def checkpoint(self) -> tuple[int, Path | None]:
+        """The step and the folder of the newest checkpoint."""
+        return max(_numbered(self._output.checkpoints), default=(0, None))
+
+    def last_step(self) -> int:
+        return max([self.checkpoint()[0], *(step for step, _ in _numbered(self._output.journal))])
+
+    def write(self, step: int, groups: Sequence[Group]) -> None:
+        entries = [[(encode(trajectory), encode(score)) for trajectory, score in group] for group in groups]
+        with atomically(self._path(step)) as draft:
+            draft.write_bytes(pack({"format": FORMAT, "groups": entries}))
+
+    def read(self, step: int) -> list[Group]:
+        path = self._path(step)
+        try:
+            content = unpack(path.read_bytes())
+            if content["format"] != FORMAT:
+                raise ValueError(f"it has format {content['format']}, and this release reads {FORMAT}")
+            return [[Scored(decode(Trajectory, t), decode(Score, s)) for t, s in group] for group in content["groups"]]
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot resume from {path}: {error}. Restore it, or start again with --fresh") from error
+
+    def forget_through(self, checkpoint_step: int) -> None:
+        for step, path in _numbered(self._output.journal):
+            if step <= checkpoint_step:
+                path.unlink()
+
+    def _path(self, step: int) -> Path:
+        return self._output.journal / f"{step:06d}.msgpack"
+
+
+def _numbered(folder: Path) -> list[tuple[int, Path]]:
+    return [(int(path.stem), path) for path in folder.glob("*") if path.stem.isdecimal()]
