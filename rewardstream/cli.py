@@ -1,0 +1,160 @@
+"""The command line. Each command imports what it needs when it runs."""
+
+import asyncio
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from infra.errors import ReportedError
+from infra.settings.load import load_config
+from infra.terminal import printable, start_logging
+from rewardstream.launcher.readiness import announce_error, is_launched
+
+app = typer.Typer(
+    help="Reinforcement learning for language models, with scoring as its own service.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as trainer.steps=5. These beat the file.")
+]
+Fresh = Annotated[
+    bool, typer.Option("--fresh", help="Delete the run's results and its keys in Redis, and start again.")
+]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"rewardstream {version('rewardstream')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write a working project: a config, rewards and data."""
+    from rewardstream.quickstart.project import write_project
+
+    async def write(_: asyncio.Event) -> None:
+        write_project(folder)
+
+    _execute("init", write)
+
+
+@app.command()
+def run(config: ConfigPath, overrides: Overrides = None, fresh: Fresh = False) -> None:
+    """Run the whole loop on this machine. The same command resumes it."""
+    from rewardstream.launcher.run import run_locally
+
+    _execute("run", lambda stop: run_locally(config, overrides or [], stop, fresh=fresh))
+
+
+@app.command()
+def producer(config: ConfigPath, overrides: Overrides = None) -> None:
+    """Put prompts on the stream as the trainer admits them."""
+    from rewardstream.roles import run_producer
+
+    _execute("producer", lambda stop: run_producer(load_config(config, overrides or []), stop))
+
+
+@app.command()
+def agent_worker(config: ConfigPath, overrides: Overrides = None) -> None:
+    """Turn prompts into trajectories. Start as many as you like."""
+    from rewardstream.roles import run_agent_worker
+
+    _execute("agent-worker", lambda stop: run_agent_worker(load_config(config, overrides or []), stop))
+
+
+@app.command()
+def reward_worker(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    pool: Annotated[str, typer.Option(help="The pool of rewards to serve.")] = "default",
+    search: Annotated[Path | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Score trajectories. Start as many as you like."""
+    from rewardstream.roles import run_reward_worker
+
+    _execute(
+        "reward-worker",
+        lambda stop: run_reward_worker(load_config(config, overrides or []), pool, search or config.parent, stop),
+    )
+
+
+@app.command()
+def trainer(config: ConfigPath, overrides: Overrides = None, fresh: Fresh = False) -> None:
+    """Learn from scored trajectories, and publish weights."""
+    from rewardstream.roles import run_trainer
+
+    _execute("trainer", lambda stop: run_trainer(load_config(config, overrides or []), stop, fresh=fresh))
+
+
+@app.command()
+def score(
+    file: Annotated[Path, typer.Argument(help="JSONL, JSON, Parquet or CSV rows with `response` or `messages`.")],
+    reward: Annotated[
+        list[str] | None, typer.Option(metavar="USE", help="A built-in, file.py:name or module:name. Several add up.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Use its rewards or, with a redis.url, its running workers.")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(metavar="N", min=1, help="How many reward workers to start.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="S", help="Seconds that a reward may take for one row.  [default: 30]")
+    ] = None,
+    patience: Annotated[
+        float, typer.Option(metavar="S", help="Give up when no score has come for this long, beyond the time-out.")
+    ] = 120,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write here, not to standard output.")] = None,
+) -> None:
+    """Score a file of responses, and write one JSON line for each. Exits with 3 if some failed."""
+    from rewardstream.score import ScoreJob
+
+    _execute("score", lambda stop: ScoreJob(file, reward or [], config, workers, timeout, patience, out).run(stop))
+
+
+def _execute(name: str, command: Callable[[asyncio.Event], Awaitable[int | None]]) -> NoReturn:
+    """Run a command with an event that Ctrl-C, SIGTERM and a closed terminal set, and exit with its status."""
+
+    async def main() -> int | None:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        return await command(stop)
+
+    start_logging(name, quiet=is_launched())
+    try:
+        status = asyncio.run(main()) or 0
+        sys.stdout.flush()
+    except BrokenPipeError:
+        status = 128 + signal.SIGPIPE
+    except (ReportedError, OSError) as error:
+        if str(error):
+            announce_error(str(error))
+        status = error.exit_status if isinstance(error, ReportedError) else 1
+    except Exception:
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)
+        status = 1
+    sys.stderr.flush()
+    # A normal exit would wait for the model's thread to end its step. Files are renamed into place, so none is torn.
+    os._exit(status)

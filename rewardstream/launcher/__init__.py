@@ -1,0 +1,1 @@
+"""Running Redis and the roles as processes on this machine."""
