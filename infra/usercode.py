@@ -22,7 +22,9 @@ def load(use: str, search: Sequence[str] = ()) -> Any:
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():
         raise InputError(f"there is no file {source}")
-    sys.path.extend(folder for folder in search if folder not in sys.path)
+    files = [] if is_file else [Path(folder, source.replace(".", "/") + ".py") for folder in search]
+    siblings = [str(file.parent) for file in files if file.is_file()]
+    sys.path.extend(folder for folder in (*search, *siblings) if folder not in sys.path)
     try:
         module = _load_file(Path(source)) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
@@ -37,11 +39,9 @@ def load(use: str, search: Sequence[str] = ()) -> Any:
 def describe(error: BaseException) -> str:
     """One line on an exception of a user's: its type, its text and where it was raised."""
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = (__file__, "<frozen", str(Path(importlib.__file__).parent))
-    if frames := [frame for frame in frames if not frame.filename.startswith(ours)][-1:]:  # type: ignore[assignment]
-        return f"{text} ({Path(frames[0].filename).name}, line {frames[0].lineno})"
-    return text
+    loaders = (__file__, "<frozen", str(Path(importlib.__file__).parent))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(loaders)]
+    return f"{text} ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else text
 
 
 def _load_file(path: Path) -> ModuleType:

@@ -57,7 +57,8 @@ class Runner:
             {"use": settings.use, "kwargs": settings.kwargs, "timeout": settings.timeout, "search": self._search}
         )
         try:
-            replies = await asyncio.wait_for(child.receive(), _LOAD_SECONDS)
+            async with asyncio.timeout(_LOAD_SECONDS):
+                replies = await child.receive()
             loaded: dict[str, Any] = (
                 replies[0] if replies else {"error": f"while it loaded, its process {await child.close()}"}
             )

@@ -2,12 +2,13 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
-from pydantic_settings import InitSettingsSource, PydanticBaseSettingsSource, SettingsError
+from pydantic_settings import EnvSettingsSource, InitSettingsSource, PydanticBaseSettingsSource, SettingsError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode
@@ -16,6 +17,11 @@ from infra.errors import InputError
 from infra.messages.values import MAX_BYTES, TOO_DEEP, TOO_LARGE
 from infra.settings.config import Config
 from infra.settings.schema import ENV_PREFIX, Settings
+
+# An argument's value is text as it stands, unless it is a list, a mapping, quoted, a number, a boolean or null.
+_YAML_VALUE = re.compile(
+    r"""[\[{"'].*|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?|true|false|null|""", re.DOTALL | re.IGNORECASE
+)
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
@@ -29,9 +35,9 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
     class Layered(Settings):
         @classmethod
-        def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[PydanticBaseSettingsSource, ...]:
+        def settings_customise_sources(cls, *_: Any, **__: Any) -> tuple[PydanticBaseSettingsSource, ...]:
             arguments = InitSettingsSource(cls, _nested(overrides))
-            return arguments, sources["env_settings"], InitSettingsSource(cls, from_file)
+            return arguments, EnvSettingsSource(cls, case_sensitive=False), InitSettingsSource(cls, from_file)
 
     try:
         return Config(Layered(), path)
@@ -112,8 +118,7 @@ def _nested(overrides: Sequence[str]) -> dict[str, Any]:
         holder = nested
         for section in sections:
             holder = holder.setdefault(section, {})
-        is_yaml = text.startswith(("[", "{", '"', "'")) or text.lstrip("+-").replace(".", "").replace("-", "").isalnum()
-        holder[last] = _parse(text, f"argument {key}") if is_yaml else text or None
+        holder[last] = _parse(text, f"argument {key}") if _YAML_VALUE.fullmatch(text) else text
     return nested
 
 

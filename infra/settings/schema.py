@@ -129,6 +129,7 @@ class Settings(BaseSettings):
         extra="forbid",
         frozen=True,
         coerce_numbers_to_str=True,
+        case_sensitive=True,
         env_prefix=ENV_PREFIX,
         env_nested_delimiter="__",
         env_ignore_empty=True,

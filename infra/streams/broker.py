@@ -54,7 +54,7 @@ class Broker:
         delay = 0.05
         while True:
             try:
-                reply = await self._redis.execute_command(*command)
+                reply = await self._send(command)
             except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
                 raise InputError(f"Redis at {self.address} refused the user or password of redis.url") from error
             except exceptions.RedisError as error:
@@ -70,6 +70,17 @@ class Broker:
                     log.warning("Redis at %s is back", self.address)
                     self.outage = None
                 return reply
+
+    async def _send(self, command: Sequence[Any]) -> Any:
+        """redis-py writes under `asyncio.wait_for`, which before Python 3.12 can swallow a cancellation."""
+        task = asyncio.current_task()
+        assert task is not None
+        cancellations = task.cancelling()
+        try:
+            return await self._redis.execute_command(*command)
+        finally:
+            if task.cancelling() > cancellations:
+                raise asyncio.CancelledError
 
     async def script(self, name: str, keys: Sequence[str], args: Sequence[Any]) -> Any:
         """Run `lua/NAME.lua`."""

@@ -18,14 +18,15 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _MARKED = re.compile(r"(?<!#)####(?!#)\s*([^\n]*)")
+_NUMBERED_HEADING = re.compile(r"\**(step |part |case )?\d+[.:)]\** +\S", re.IGNORECASE)
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}(?![A-Za-z(])")
+_TEXT_COMMAND = re.compile(r"\\text(?:rm|bf)?\{([^{}]*)\}")
 
 
 def math(sample: Sample) -> float:
     """Reads a boxed answer, else what follows `####`, else the last answer in the text."""
-    truths = [
-        _truth(format(Decimal(str(t)), "f") if isinstance(t, float) else str(t)) for t in accepted_answers(sample)
-    ]
+    texts = [format(Decimal(str(t)), "f") if isinstance(t, float) else str(t) for t in accepted_answers(sample)]
+    truths = [_truth(text) for text in texts]
     answer = _final_answer(sample.response) or _parse(sample.response)
     return float(any(verify(truth, answer, timeout_seconds=None) for truth in truths))
 
@@ -33,19 +34,16 @@ def math(sample: Sample) -> float:
 @lru_cache(maxsize=1024)
 def _truth(text: str) -> list[Any]:
     """A ground truth is a bare answer, or a worked solution that ends in one."""
-    if not (truth := _final_answer(text) or _parse_bare(text)):
-        raise ValueError(f"the ground truth cannot be read as mathematics: {text!r:.80}")
-    return truth
+    return _final_answer(text) or _parse_bare(text)
 
 
 def _final_answer(text: str) -> list[Any]:
     if (boxed := _last_box(text)) is not None:
         return _parse_bare(boxed) or [""]
-    if not (marks := list(_MARKED.finditer(text))):
+    line = ["", *_MARKED.findall(text)][-1]
+    if _NUMBERED_HEADING.match(line):  # `####` is Markdown too
         return []
-    line = marks[-1][1]
-    # With words in it, the line is a sentence or a Markdown heading, and the answer is somewhere from there on.
-    return _parse(text[marks[-1].start(1) :]) if _WORD.search(line) else _parse_bare(line)
+    return _parse(line) if _WORD.search(line) else _parse_bare(line)
 
 
 def _last_box(text: str) -> str | None:
@@ -60,8 +58,11 @@ def _last_box(text: str) -> str | None:
 
 
 def _parse_bare(answer: str) -> list[Any]:
-    answer = answer.strip(" \t\r\n*").removesuffix(".")
-    return _parse(rf"\boxed{{{answer}}}") if answer else []
+    """The answer as math-verify reads it, and as it is printed: `\\text{4 p.m.}` is `4 \\text{ p.m.}`."""
+    if not (answer := answer.strip(" \t\r\n*")):
+        return []
+    printed = " ".join(_TEXT_COMMAND.sub(r"\1", answer).split())
+    return [*_parse(rf"\boxed{{{answer.removesuffix('.')}}}"), printed]
 
 
 def _parse(text: str) -> list[Any]:

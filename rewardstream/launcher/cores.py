@@ -14,9 +14,11 @@ def usable_cores() -> int:
 
 
 def share_cores(cores: int, agent_workers: int, max_staleness: int) -> Threads:
-    """Without staleness, sampling and training take turns, and each gets every core. Else each gets half."""
-    sampling = cores if max_staleness == 0 else cores // 2
-    training = cores if max_staleness == 0 else cores - sampling
+    """Sampling and training get half each, or all if they take turns.
+
+    They also get all of two cores: one side always waits for the other, and would leave half the machine idle.
+    """
+    sampling, training = (cores, cores) if max_staleness == 0 or cores <= 2 else (cores // 2, cores - cores // 2)
     return Threads(training, max(1, sampling // agent_workers))
 
 

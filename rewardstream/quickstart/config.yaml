@@ -23,8 +23,8 @@ scoring:
   workers: 1
 
 trainer:
-  steps: 40
+  steps: 35
   groups_per_step: 8
   learning_rate: 1.0e-5
   max_staleness: 1 # sample the next batch while this one is trained on
-  checkpoint_every: 25
+  checkpoint_every: 20

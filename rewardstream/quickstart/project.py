@@ -37,7 +37,8 @@ def _questions(count: int) -> list[dict[str, Any]]:
     chance = random.Random(0)
     rows: dict[str, dict[str, Any]] = {}
     while len(rows) < count:
-        nouns, counts, asked = chance.sample(_NOUNS, 3), chance.sample(range(2, 10), 3), chance.randrange(3)
+        nouns, counts = chance.sample(_NOUNS, 3), chance.sample(range(2, 10), 3)
+        asked = chance.choice((0, 1, 1, 2))  # the middle noun is the one that the model has most to learn about
         have = "I have {} {}, {} {} and {} {}.".format(
             *(word for pair in zip(counts, nouns, strict=True) for word in pair)
         )

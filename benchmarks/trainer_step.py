@@ -1,0 +1,67 @@
+"""The trainer's forward and backward pass, beside plain transformers on the same batch.
+
+python benchmarks/trainer_step.py
+"""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from infra.messages.tokens import Tokens
+from infra.models.loading import best_device, load_model
+from infra.settings.schema import RolloutSettings, TrainerSettings
+from trainer.batch import Batch
+from trainer.learner import Learner
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPES = [(4, 50, 6), (1, 256, 128)]  # groups of 8, prompt tokens, response tokens
+REPEATS = 3
+
+
+def make_batch(groups: int, prompt_tokens: int, response_tokens: int) -> Batch:
+    """Every group has signal, and nothing but a group's prompt is shared: the worst case for our path."""
+    chance = random.Random(0)
+
+    def ids(count: int) -> list[int]:
+        return [chance.randrange(100, 40_000) for _ in range(count)]
+
+    content = [
+        [(Tokens.single_turn(prompt, ids(response_tokens), [-12.0] * response_tokens), (-1.0) ** n) for n in range(8)]
+        for prompt in (ids(prompt_tokens) for _ in range(groups))
+    ]
+    return Batch(content, 8 * groups, 8 * groups * response_tokens)
+
+
+def plain_backward(learner: Learner, batch: Batch) -> None:
+    """One row for each sample, a group at a time, with logits at the response's positions."""
+    model, dtype = learner.model, learner.policy.dtype
+    for group in batch.groups:
+        ids = pad_sequence([torch.tensor(s.ids, dtype=torch.long) for s, _ in group], batch_first=True).to(model.device)
+        length = len(group[0][0].log_probs)
+        with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
+            logits = model(ids[:, :-1], logits_to_keep=length, use_cache=False).logits
+        torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), ids[:, -length:].flatten()).backward()
+
+
+def seconds(step: Callable[[Learner, Batch], object], learner: Learner, batch: Batch) -> float:
+    began = time.perf_counter()
+    step(learner, batch)
+    next(learner.model.parameters()).grad.sum().item()  # waits for the device
+    return time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    learner = Learner(load_model(MODEL, best_device(), torch.float32), RolloutSettings(), TrainerSettings(steps=1))
+    learner.backward(make_batch(1, 8, 2))
+    print("| Batch | Ours | Times as fast as plain (range) |\n| --- | --- | --- |")
+    for shape in SHAPES:
+        batch = make_batch(*shape)
+        pairs = [[seconds(step, learner, batch) for step in (Learner.backward, plain_backward)] for _ in range(REPEATS)]
+        ratios = sorted(plain / ours for ours, plain in pairs)
+        label = "{} groups of 8, {} + {} tokens".format(*shape)
+        spread = f"{statistics.median(ratios):.1f} ({ratios[0]:.1f} to {ratios[-1]:.1f})"
+        print(f"| {label} | {statistics.median(ours for ours, _ in pairs):.1f} s | {spread} |", flush=True)

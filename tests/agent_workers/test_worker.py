@@ -1,0 +1,72 @@
+import asyncio
+
+import pytest
+import torch
+
+from agent_workers.worker import AgentWorker
+from infra.errors import RunError
+from infra.messages.codec import decode, encode
+from infra.messages.types import Progress, Prompt, Row, Ticket, Trajectory
+from infra.models.weights import save_weights
+from infra.settings.load import load_config
+from infra.streams.broker import Broker
+from infra.streams.consumer import Consumer, Output
+from tests.support.files import write_project
+from tests.support.models import make_model
+from tests.support.processes import eventually
+from trainer.lease import Lease
+
+
+def add_prompt(server, broker, number, version):
+    name = f"train-{number}"
+    ticket = Ticket(id=name, group=name, kind="train", size=4, policy_version=version)
+    server.client.xadd(broker.keys.prompts, encode(Prompt(ticket=ticket, row=Row(prompt="a?"))))
+    return ticket
+
+
+async def test_it_waits_for_its_version_and_generates_only_what_a_group_lacks(
+    any_server, run_name, tmp_path, tiny_model
+):
+    config = load_config(write_project(tmp_path, tiny_model))
+    (config.output / "weights").mkdir(parents=True)
+    only_ends = make_model(spread=0.02)
+    with torch.no_grad():
+        only_ends.get_input_embeddings().weight[:, 0] = 1
+        only_ends.get_input_embeddings().weight[0, 0] = 50
+    save_weights(make_model(spread=0.02), config.output / "weights/first", torch.float32)
+    save_weights(only_ends, config.output / "weights/second", torch.float32)
+
+    async with Broker(any_server.url, run_name) as broker, Lease(broker) as lease:
+        keys, stop = broker.keys, asyncio.Event()
+        await broker.create_groups(keys.training_groups())
+        await lease.publish(Progress(policy_version=0, weights="first"))
+        ticket = add_prompt(any_server, broker, 0, version=0)
+        earlier = Consumer(broker, keys.prompts, "agents")
+        [entry] = await earlier.read(1, 1)
+        done = encode(Trajectory.failed(ticket.for_sample(2, 0), "by an earlier worker"))
+        earlier.finish(entry.id, [Output(keys.trajectories, done, part=2)], parts=4)
+        await earlier.close()
+        add_prompt(any_server, broker, 1, version=1)
+
+        serving = asyncio.create_task(AgentWorker(config, broker).serve(stop))
+        await eventually(lambda: any_server.client.xlen(keys.trajectories) == 4)
+        await asyncio.sleep(0.3)
+        assert any_server.client.xlen(keys.trajectories) == 4
+        await lease.publish(Progress(policy_version=1, weights="second"))
+        await eventually(lambda: any_server.client.xlen(keys.trajectories) == 8)
+        stop.set()
+        await serving
+
+    published = [decode(Trajectory, fields) for _, fields in any_server.client.xrange(keys.trajectories)]
+    expected = [(f"train-{number}.{index}", number) for number in (0, 1) for index in range(4)]
+    assert sorted((t.ticket.id, t.ticket.policy_version) for t in published) == expected
+    assert [t.sample.token_count for t in published[4:]] == [1] * 4 != [t.sample.token_count for t in published[:4]]
+    assert any_server.pending(keys.prompts, "agents") == 0
+
+
+async def test_weights_that_are_not_shared_are_an_error(fakeredis_server, run_name, tmp_path, tiny_model):
+    async with Broker(fakeredis_server.url, run_name) as broker, Lease(broker) as lease:
+        await lease.publish(Progress(policy_version=0, weights="elsewhere"))
+        add_prompt(fakeredis_server, broker, 0, version=0)
+        with pytest.raises(RunError, match="The trainer must share that folder"):
+            await AgentWorker(load_config(write_project(tmp_path, tiny_model)), broker).serve(asyncio.Event())

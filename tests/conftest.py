@@ -1,0 +1,93 @@
+"""Real parts for the tests: a Redis server, a small real tokenizer, tiny models and our own processes."""
+
+import asyncio
+import inspect
+import os
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.parts import missing
+from tests.support.processes import Commands, RedisServer
+
+settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("seeded")
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Run `async def` tests."""
+    if not inspect.iscoroutinefunction(pyfuncitem.obj):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    asyncio.run(asyncio.wait_for(pyfuncitem.obj(**arguments), 60))
+    return True
+
+
+@pytest.fixture(autouse=True)
+def no_settings_from_the_shell(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("REWARDSTREAM_")]:
+        monkeypatch.delenv(name)
+
+
+def _server(kind):
+    if kind == "redis" and not shutil.which("redis-server"):
+        missing("redis-server")
+    with tempfile.TemporaryDirectory() as folder, RedisServer(Path(folder), kind) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    yield from _server("redis")
+
+
+@pytest.fixture
+def own_redis_server():
+    """For a test that stops or reconfigures its server."""
+    yield from _server("redis")
+
+
+@pytest.fixture(scope="session")
+def fakeredis_server():
+    yield from _server("fakeredis")
+
+
+@pytest.fixture(params=["redis", "fakeredis"])
+def any_server(request):
+    return request.getfixturevalue(f"{request.param}_server")
+
+
+@pytest.fixture
+def run_name():
+    return f"test-{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def commands(tmp_path):
+    with Commands(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.models import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        missing(f"{REAL_MODEL} ({error})")
+    return REAL_MODEL

@@ -1,0 +1,118 @@
+import datetime
+from decimal import Decimal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from infra.messages.codec import BadEntry, decode, encode, salvage_ticket
+from infra.messages.sample import Sample
+from infra.messages.tokens import Tokens
+from infra.messages.types import Progress, Prompt, Row, Score, Ticket, Trajectory
+from infra.messages.values import MAX_BYTES, is_too_deep, pack, unpack
+
+TICKET = Ticket(id="train-3.1", kind="train", group="train-3", number=3, index=1, size=8, step=1)
+TEXT = st.text(st.characters(exclude_categories=()), max_size=20)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@given(TEXT, TEXT, VALUES, st.dictionaries(TEXT, VALUES, max_size=3))
+def test_a_sample_arrives_with_each_value_in_its_type(prompt, response, truth, extra):
+    sent = Trajectory(ticket=TICKET, sample=Sample(prompt=prompt, response=response, ground_truth=truth, extra=extra))
+    assert repr(decode(Trajectory, encode(sent))) == repr(sent)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        Prompt(ticket=TICKET, row=Row(prompt=[{"role": "user", "content": "hi"}], ground_truth=10**30)),
+        Trajectory.failed(TICKET, "no room"),
+        Trajectory(ticket=TICKET, sample=Sample(response="half an emoji: \ud83d"), tokens=b"\x00\xff"),
+        Trajectory(ticket=TICKET, sample=Sample(messages=[{"role": "assistant", "content": c} for c in "ab"])),
+        Score(ticket=TICKET, pool="default", status="scored", reward=0.1 + 0.2, rewards={"a": None}, metrics={"k": []}),
+        Score(ticket=TICKET, pool="default", status="failed", error="why", traceback="where"),
+        Progress(policy_version=2, weights="000002-ab", admit_until=32, phase="eval"),
+    ],
+)
+def test_every_message_survives(message):
+    assert decode(type(message), encode(message)) == message
+
+
+def test_an_entry_of_schema_version_1_stays_readable():
+    fields = {
+        b"v": b"1",
+        b"id": b"train-3.1",
+        b"kind": b"train",
+        b"group": b"train-3",
+        b"number": b"3",
+        b"index": b"1",
+        b"size": b"8",
+        b"step": b"1",
+        b"policy_version": b"0",
+        b"pool": b"default",
+        b"fingerprint": b"f",
+        b"status": b"scored",
+        b"reward": b"1.5",
+        b"body": b"\x84\xa7rewards\x80\xa7metrics\x80\xa5error\xc0\xa9traceback\xc0",
+    }
+    score = Score(ticket=TICKET, pool="default", fingerprint="f", status="scored", reward=1.5)
+    assert encode(score) == fields
+    assert decode(Score, fields | {b"added_later": b"x"}) == score
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({b"v": b"2"}, "schema version 2"),
+        ({b"body": b"\xc1"}, "msgpack"),
+        ({b"body": pack([1])}, "msgpack map"),
+        ({b"body": pack({"sample": {"response": 5}})}, "sample.response"),
+        ({b"body": b"x" * (MAX_BYTES + 1)}, "16 MiB"),
+    ],
+)
+def test_a_bad_entry_names_its_cause_and_keeps_its_ticket(change, cause):
+    fields = encode(Trajectory(ticket=TICKET, sample=Sample())) | change
+    with pytest.raises(BadEntry, match=cause):
+        decode(Trajectory, fields)
+    assert salvage_ticket(fields) == TICKET
+
+
+@given(st.dictionaries(st.sampled_from([b"id", b"kind", b"size", b"body", b"reward"]), st.binary(max_size=30)))
+def test_rubbish_raises_nothing_but_bad_entry(rubbish):
+    with pytest.raises(BadEntry):
+        decode(Score, {b"v": b"1"} | rubbish)
+
+
+@pytest.mark.parametrize("reward", [b"nan", b"inf"])
+def test_a_score_is_never_nan(reward):
+    with pytest.raises(BadEntry, match="finite"):
+        decode(Score, encode(Score(ticket=TICKET, pool="p", status="scored", reward=1)) | {b"reward": reward})
+
+
+def test_values_of_parquet_become_text():
+    assert unpack(pack([Decimal("1.50"), datetime.date(2020, 1, 2)])) == ["1.50", "2020-01-02"]
+
+
+def test_the_limit_on_nesting_is_64_levels():
+    value = 0
+    for _ in range(64):
+        value = [value]
+    assert not is_too_deep(value)
+    assert is_too_deep({"one more": value})
+
+
+def test_tokens_are_exact():
+    tokens = Tokens.unpack(Tokens.single_turn([7, 200_000], [3, 4], [-0.5, -2.25]).pack())
+    assert tokens.ids.tolist() == [7, 200_000, 3, 4]
+    assert tokens.mask.tolist() == [False, False, True, True]
+    assert tokens.log_probs.tolist() == [-0.5, -2.25]
+
+
+@pytest.mark.parametrize("log_probs", [[-1.0], [-1.0, float("nan")]])
+def test_tokens_that_cannot_be_trained_on_are_refused(log_probs):
+    with pytest.raises(ValueError, match="log-probabilit"):
+        Tokens.unpack(Tokens.single_turn([7], [3, 4], log_probs).pack())

@@ -1,0 +1,105 @@
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from infra.errors import InputError
+from infra.messages.types import Row
+from infra.settings.schema import DataSettings
+from producers.dataset import read_rows
+from tests.support.files import write_jsonl
+
+RECORDS = [
+    {"prompt": 'Say "größer", twice;\nplease', "ground_truth": "007", "topic": "words"},
+    {"prompt": "2+2?", "ground_truth": "4", "topic": "sums"},
+]
+ROWS = [Row(prompt=r["prompt"], ground_truth=r["ground_truth"], extra={"topic": r["topic"]}) for r in RECORDS]
+JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
+CSV = 'prompt,ground_truth,topic\n"Say ""größer"", twice;\nplease",007,words\n2+2?,4,sums\n'
+SEMICOLONS = 'Prompt;Ground Truth;topic\r\n"Say ""größer"", twice;\nplease";007;words\r\n;;\r\n2+2?;4;sums\r\n'
+
+
+def read(source, needs_ground_truth=False, **columns):
+    data = DataSettings(train=source, columns=columns)
+    return [row for _, row in read_rows(data.train, data.columns, needs_ground_truth=needs_ground_truth)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("clean.jsonl", JSONL),
+        ("windows.JSONL", "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n")),
+        ("array.json", json.dumps(RECORDS, indent=2)),
+        ("lines.json", JSONL),
+        ("clean.csv", CSV),
+        ("titled.csv", "\ufeffMy prompts, exported\n\n" + CSV),
+        ("semicolons.csv", "sep=;\r\n" + SEMICOLONS),
+        ("tabs.tsv", 'prompt\tground_truth\ttopic\n"Say ""größer"", twice;\nplease"\t007\twords\n2+2?\t4\tsums'),
+    ],
+)
+def test_every_format_gives_the_same_rows(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert read(tmp_path / name) == ROWS
+
+
+def test_several_files_follow_each_other(tmp_path):
+    pq.write_table(pa.Table.from_pylist(RECORDS[1:]), tmp_path / "b.parquet")
+    assert read([write_jsonl(tmp_path / "a.jsonl", RECORDS[:1]), tmp_path / "b.parquet"]) == ROWS
+
+
+def test_a_hub_data_set_is_read_through_datasets(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (repository := tmp_path / "repository").mkdir()
+    write_jsonl(repository / "train.jsonl", RECORDS[:1])
+    write_jsonl(repository / "test.jsonl", RECORDS[1:])
+    assert read({"hub": str(repository), "split": "test"}) == ROWS[1:]
+    with pytest.raises(InputError, match=r"cannot load the data set .*validation"):
+        read({"hub": str(repository), "split": "validation"})
+
+
+def test_verl_parquet_needs_no_mapping(tmp_path):
+    prompt = [{"role": "user", "content": "2+2?"}]
+    rest = {"reward_model": {"style": "rule", "ground_truth": "4"}, "extra_info": {"index": 0}}
+    pq.write_table(pa.Table.from_pylist([{"prompt": prompt, "data_source": "sums", **rest}]), tmp_path / "v.parquet")
+    assert read(tmp_path / "v.parquet", True) == [Row(prompt=prompt, ground_truth="4", data_source="sums", extra=rest)]
+
+
+def test_mapped_columns_keep_their_types_and_nothing_is_added(tmp_path):
+    records = [{"q": "a", "key": {"a": 7}, "k": 1}, {"q": "b", "key": {"a": "007"}}, {"q": "c", "key": {"a": ["a", 0]}}]
+    rows = read(write_jsonl(tmp_path / "d.jsonl", records), prompt="q", ground_truth="key.a")
+    assert [row.ground_truth for row in rows] == [7, "007", ["a", 0]]
+    assert [list(row.extra) for row in rows] == [["key", "k"], ["key"], ["key"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("d.jsonl", JSONL + '\n{"prompt": "a",}', "line 4, column 16: not valid JSON"),
+        ("d.jsonl", JSONL + "[1]", "line 3: expected an object"),
+        ("d.jsonl", '{"question": "a"}', "line 1: no column 'prompt'. The row has 'question'. Name the right one"),
+        ("d.jsonl", JSONL + '{"prompt": null}', "line 3: the column 'prompt' is empty"),
+        ("d.jsonl", JSONL + '{"prompt": "a"}', "line 3: no column 'ground_truth'"),
+        ("d.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' is repeated"),
+        ("d.jsonl", '{"Prompt": "a", "PROMPT": "b"}', "both 'Prompt' and 'PROMPT'"),
+        ("d.jsonl", '{"prompt": [{"role": "user"}]}', "line 1: message 1 of 'prompt' must look like"),
+        ("d.jsonl", '{"prompt": ' + "[" * 70 + "]" * 70 + "}", "line 1 is nested deeper than the limit of 64"),
+        ("d.jsonl", "[" * 100_000, "line 1 is nested deeper than the limit of 64"),
+        ("d.jsonl", '{"prompt": "' + "x" * 2**24 + '"}', "line 1 is larger than the limit of 16 MiB"),
+        ("d.jsonl", JSONL.encode("utf-16"), "is not UTF-8 text"),
+        ("d.jsonl", "\n", "has no rows"),
+        ("d.json", '[\n{"prompt": "a"\n', "line 3, column 1: not valid JSON"),
+        ("d.csv", CSV + "a, b,c,d\n", "line 5: 4 values under 3 columns"),
+        ("d.csv", CSV + '"never closed,1,2\n', "line 5: not valid CSV"),
+        ("d.csv", "question,answer\n", "no header with a column 'prompt'"),
+        ("d.csv", "prompt,a,a\n1,2,3\n", "the column 'a' is repeated"),
+        ("d.parquet", JSONL, "cannot be read as Parquet"),
+        ("d.txt", JSONL, "cannot tell the format"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_input_names_its_place_and_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(InputError, match=name) as raised:
+        read(tmp_path / name, needs_ground_truth=True)
+    assert message in str(raised.value)

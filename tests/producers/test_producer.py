@@ -1,0 +1,70 @@
+import asyncio
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from infra.errors import InputError
+from infra.messages.codec import decode
+from infra.messages.types import Progress, Prompt
+from infra.settings.load import load_config
+from infra.streams.broker import Broker
+from producers.order import row_of
+from producers.producer import Producer
+from tests.support.files import write_jsonl, write_project
+from tests.support.processes import eventually
+from trainer.lease import Lease
+
+
+@given(st.integers(1, 50), st.integers(0, 2**40), st.integers(0, 5))
+def test_each_epoch_has_each_row_once(rows, seed, epoch):
+    assert sorted(row_of(epoch * rows + n, rows, seed, shuffle=True) for n in range(rows)) == list(range(rows))
+
+
+def test_the_order_depends_on_the_seed_and_the_epoch():
+    def order(seed, epoch, shuffle=True):
+        return tuple(row_of(20 * epoch + n, 20, seed, shuffle=shuffle) for n in range(20))
+
+    assert len({order(0, 0), order(0, 1), order(1, 0), order(0, 0)}) == 3
+    assert order(1, 1, shuffle=False) == tuple(range(20))
+
+
+async def admitted(server, run, producers, progresses, count):
+    async with Broker(server.url, run) as broker, Lease(broker) as lease:
+        serving = [asyncio.create_task(producer.serve(broker)) for producer in producers]
+        for progress in progresses:
+            await lease.publish(progress)
+            await asyncio.sleep(0.2)
+        await eventually(lambda: server.client.xlen(broker.keys.prompts) >= count)
+        assert not any(task.done() for task in serving)
+        return [decode(Prompt, fields) for _, fields in server.client.xrange(broker.keys.prompts)]
+
+
+async def test_two_producers_send_each_admitted_prompt_once(any_server, run_name, tmp_path, tiny_model):
+    config = load_config(write_project(tmp_path, tiny_model))
+    progresses = [Progress(policy_version=0, admit_until=8, phase="eval")] * 2
+    progresses.append(Progress(policy_version=1, admit_until=12))
+    prompts = await admitted(any_server, run_name, [Producer(config), Producer(config)], progresses, 18)
+    assert [p.ticket.id for p in prompts] == [f"eval-0-{n}" for n in range(6)] + [f"train-{n}" for n in range(12)]
+    assert [(p.ticket.step, p.ticket.policy_version) for p in prompts[6::4]] == [(1, 0), (2, 0), (3, 1)]
+    assert len({p.row.prompt for p in prompts}) == 18
+
+
+async def test_over_long_prompts_are_left_out_or_refused(fakeredis_server, run_name, tmp_path, tiny_model, caplog):
+    path = write_project(tmp_path, tiny_model)
+    write_jsonl(tmp_path / "train.jsonl", [{"prompt": "a" * length} for length in (7, 8, 6)])  # the template adds 3
+    producer = Producer(load_config(path, ["data.max_prompt_tokens=10", "data.shuffle=false"]))
+    prompts = await admitted(fakeredis_server, run_name, [producer], [Progress(policy_version=0, admit_until=4)], 4)
+    assert [len(prompt.row.prompt) for prompt in prompts] == [7, 6, 7, 6]
+    assert "left out 1 of 3 prompts with more than 10 tokens" in caplog.text
+    with pytest.raises(InputError, match="line 2: the prompt has 11 tokens, and the limit is 10"):
+        Producer(load_config(path, ["data.max_prompt_tokens=10", "data.overlong=error"]))
+    with pytest.raises(InputError, match=r"all the others have more than 4 tokens \(the model's context"):
+        Producer(load_config(path, ["rollout.max_new_tokens=16380"]))
+
+
+def test_a_prompt_that_the_template_refuses_is_named(tmp_path, tiny_model):
+    path = write_project(tmp_path, tiny_model)
+    write_jsonl(tmp_path / "train.jsonl", [{"prompt": "a"}, {"prompt": [{"role": "robot", "content": "a"}]}])
+    with pytest.raises(InputError, match=r"line 2: .* unknown role"):
+        Producer(load_config(path))

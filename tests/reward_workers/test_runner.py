@@ -1,0 +1,124 @@
+"""Users' functions in real child processes."""
+
+import asyncio
+
+import pytest
+
+from infra.errors import InputError
+from infra.messages.values import pack
+from infra.settings.schema import RewardSettings
+from infra.tasks import race
+from reward_workers.runner import Call, Runner
+from tests.support.files import write_code
+
+UNRULY = """
+    import asyncio, ctypes, os, re, signal, sys, time
+
+    def act(sample):
+        if sample.response == "fine":
+            signal.alarm(5)
+            signal.alarm(0)
+            return 1.0
+        return eval(sample.response)
+
+    async def act_async(sample):
+        await asyncio.sleep(3600 if sample.response == "wait" else 0.05)
+        return act(sample)
+"""
+FAULTS = {
+    "1 / 0": "ZeroDivisionError: division by zero",
+    "sys.exit(0)": "SystemExit: 0",
+    "os._exit(0)": "its process exited with status 0",
+    "ctypes.string_at(0)": "its process was killed by signal 11",
+    "re.match('(a+)+$', 'a' * 99 + 'b')": "timed out after 0.5 s",
+}
+
+
+async def results_of(use, samples, search=(), **settings):
+    runner = Runner("mine", RewardSettings(use=use, **settings), search)
+    futures = [asyncio.Future() for _ in samples]
+    try:
+        await runner.start()
+        runner.submit([Call(pack(sample), future.set_result) for sample, future in zip(samples, futures, strict=True)])
+        await race(runner.serve(), asyncio.gather(*futures))
+    finally:
+        await runner.close()
+    return [future.result() for future in futures]
+
+
+@pytest.mark.parametrize(("function", "more"), [("act", {}), ("act_async", {"wait": "timed out after 0.5 s"})])
+async def test_a_fault_costs_no_other_sample_its_result(tmp_path, function, more):
+    path, faults = write_code(tmp_path / "unruly.py", UNRULY), FAULTS | more
+    samples = [{"response": response} for fault in faults for response in (fault, "fine")]
+    results = await results_of(f"{path}:{function}", samples, timeout=0.5)
+    assert [(result.value, result.error) for result in results[1::2]] == [(1.0, None)] * len(faults)
+    for result, cause in zip(results[::2], faults.values(), strict=True):
+        assert result.value is None
+        assert result.error.startswith(cause)
+    assert "unruly.py" in results[0].traceback
+
+
+@pytest.mark.parametrize("function", ["act", "act_async"])
+async def test_time_spent_waiting_for_other_samples_does_not_count(tmp_path, function):
+    path = write_code(tmp_path / "unruly.py", UNRULY)
+    results = await results_of(f"{path}:{function}", [{"response": "time.sleep(0.3) or 1"}] * 6, timeout=1)
+    assert [result.value for result in results] == [1.0] * 6
+
+
+async def test_async_calls_run_at_once(tmp_path):
+    code = "import asyncio\nall_here = asyncio.Barrier(200)\nasync def meet(sample): return await all_here.wait()"
+    results = await results_of(f"{write_code(tmp_path / 'r.py', code)}:meet", [{}] * 200)
+    assert sorted(result.value for result in results) == list(range(200))
+
+
+async def test_a_child_that_is_killed_from_outside_fails_nothing(tmp_path):
+    once = f"1 if os.path.exists('{tmp_path}/died') else os.mkdir('{tmp_path}/died') or os.kill(os.getpid(), 9)"
+    [result] = await results_of(f"{write_code(tmp_path / 'unruly.py', UNRULY)}:act", [{"response": once}])
+    assert result.value == 1.0
+
+
+async def test_a_function_for_verl_runs_unchanged(tmp_path):
+    code = """
+        def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
+            return {"score": (solution_str == ground_truth) + bonus, "source": data_source, "info": extra_info}
+    """
+    sample = {"response": "42", "ground_truth": "42", "data_source": "d", "extra": {"extra_info": {"index": 3}}}
+    [result] = await results_of(f"{write_code(tmp_path / 'v.py', code)}:compute_score", [sample], kwargs={"bonus": 2})
+    assert (result.value, result.metrics) == (3.0, {"source": "d", "info": {"index": 3}})
+
+
+@pytest.mark.parametrize("use", ["{}/rewards/code_based.py:score", "rewards.code_based:score"])
+@pytest.mark.parametrize("importing", ["from util import ONE", "from .util import ONE"])
+async def test_a_reward_in_a_package_loads_by_path_and_by_name(tmp_path, use, importing):
+    write_code(tmp_path / "rewards/__init__.py", "")
+    write_code(tmp_path / "rewards/util.py", "ONE = 1")
+    write_code(tmp_path / "rewards/code_based.py", f"{importing}\ndef score(sample): return ONE")
+    [result] = await results_of(use.format(tmp_path), [{}], [str(tmp_path)])
+    assert result.value == 1.0
+
+
+@pytest.mark.parametrize("name", ["math.py", "infra.py", "my reward.v2.py"])
+async def test_a_file_may_have_any_name_and_its_own_trainer_module(tmp_path, name):
+    write_code(tmp_path / "trainer.py", "ONE = 1")
+    code = "import sys, trainer\ndef score(sample): return trainer.ONE + ('torch' in sys.modules)"
+    [result] = await results_of(f"{write_code(tmp_path / name, code)}:score", [{}])
+    assert result.value == 1.0
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def scores(sample): ...", "has nothing named 'score'. Did you mean 'scores'?"),
+        ("\nimport not_installed", "ModuleNotFoundError: No module named 'not_installed' (r.py, line 2)"),
+        ("def score(:", "SyntaxError"),
+        ("import os; os._exit(3)", "while it loaded, its process exited with status 3"),
+        ("score = 1", "is not a function"),
+        ("def score(response, truth): ...", "missing a required argument: 'truth'"),
+        ("from infra import mine", "rewardstream has a package named 'infra' too"),
+    ],
+)
+async def test_a_reward_that_cannot_be_loaded_says_why(tmp_path, code, message):
+    write_code(tmp_path / "infra/__init__.py", "mine = 1")
+    with pytest.raises(InputError, match="reward 'mine'") as raised:
+        await results_of(f"{write_code(tmp_path / 'r.py', code)}:score", [])
+    assert message in str(raised.value)

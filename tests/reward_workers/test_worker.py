@@ -1,0 +1,183 @@
+"""Reward workers as processes on a real Redis, with the faults that streams meet."""
+
+import json
+import signal
+import time
+
+import pytest
+
+from infra.messages.codec import decode, encode
+from infra.messages.types import Score, Ticket, Trajectory
+from infra.streams.keys import Keys
+from rewardstream import Sample
+from tests.support.files import write_code
+from tests.support.processes import wait_for
+
+GROUP = "pool:default"
+REWARD = """
+    import asyncio, os, pathlib, signal, time
+
+    HERE = pathlib.Path(__file__).parent
+
+    async def score(sample):
+        with open(HERE / "calls", "a") as calls:
+            calls.write(sample.response + "\\n")
+        if sample.response == "poison":
+            os.kill(os.getppid(), signal.SIGKILL)
+        while sample.response == "spin":
+            pass
+        while (HERE / "hold").exists():
+            await asyncio.sleep(0.02)
+        return len(sample.response)
+"""
+
+
+class Pool:
+    def __init__(self, server, run, commands):
+        self.server, self.keys, self.commands, self.sent = server, Keys(run), commands, 0
+        self.hold = commands.folder / "hold"
+        write_code(commands.folder / "reward.py", REWARD)
+        config = {"run": run, "redis": {"url": server.url, "lease": 1}, "rewards": {"length": "reward.py:score"}}
+        (commands.folder / "pool.yaml").write_text(json.dumps(config))
+
+    def start(self, *overrides):
+        return self.commands.start("reward-worker", "pool.yaml", *overrides)
+
+    def push(self, *responses, **changes):
+        pipeline = self.server.client.pipeline()
+        for response in responses:
+            ticket = Ticket(id=str(self.sent), kind="train")
+            fields = encode(Trajectory(ticket=ticket, sample=Sample(response=response)))
+            pipeline.xadd(self.keys.trajectories, fields | {key.encode(): value for key, value in changes.items()})
+            self.sent += 1
+        pipeline.execute()
+
+    def calls(self):
+        path = self.commands.folder / "calls"
+        return path.read_text().split() if path.exists() else []
+
+    def is_done(self):
+        return self.server.client.xlen(self.keys.scores) >= self.sent
+
+    def scores(self):
+        """Waits until every sample has a score, and checks that none has two."""
+        wait_for(self.is_done)
+        assert self.server.pending(self.keys.trajectories, GROUP) == 0
+        scores = [decode(Score, fields) for _, fields in self.server.client.xrange(self.keys.scores)]
+        assert sorted(int(score.ticket.id) for score in scores) == list(range(self.sent))
+        return sorted(scores, key=lambda score: int(score.ticket.id))
+
+    def rewards(self):
+        return [score.reward for score in self.scores()]
+
+    def dead(self):
+        return [fields[b"dead_reason"].decode() for _, fields in self.server.client.xrange(self.keys.dead)]
+
+
+@pytest.fixture
+def pool(redis_server, run_name, commands):
+    return Pool(redis_server, run_name, commands)
+
+
+def test_work_outlives_one_killed_worker_after_another(pool):
+    pool.hold.touch()
+    pool.push(*("x" * n for n in range(1, 6)))
+    for calls in (5, 10):
+        worker = pool.start()
+        wait_for(lambda calls=calls: len(pool.calls()) == calls)
+        worker.kill()
+    pool.hold.unlink()
+    pool.start()
+    assert pool.rewards() == [1, 2, 3, 4, 5]
+    assert pool.dead() == []
+    assert len(pool.commands.living()) == 2, "the killed workers' children are gone too"
+
+
+def test_slow_is_not_dead(pool):
+    pool.hold.touch()
+    workers = [pool.start("redis.lease=1.5"), pool.start("redis.lease=1.5")]
+    wait_for(lambda: all("scoring with" in worker.log.read_text() for worker in workers))
+    pool.push("slow")
+    time.sleep(4)
+    pool.hold.unlink()
+    assert pool.rewards() == [4]
+    assert pool.calls() == ["slow"]
+
+
+def test_a_worker_that_wakes_after_its_lease_adds_no_second_score(pool):
+    pool.hold.touch()
+    pool.push("a", "bb")
+    sleeper = pool.start()
+    wait_for(lambda: len(pool.calls()) == 2)
+    sleeper.send_signal(signal.SIGSTOP)
+    pool.hold.unlink()
+    pool.start()
+    pool.scores()
+    sleeper.send_signal(signal.SIGCONT)
+    sleeper.terminate()
+    assert sleeper.wait() == 0
+    assert pool.rewards() == [1, 2]
+
+
+def test_an_entry_that_kills_workers_goes_to_dead_without_its_batch(pool):
+    pool.push("a", "poison", "ccc")
+    while not pool.is_done():
+        worker = pool.start()
+        wait_for(lambda worker=worker: pool.is_done() or worker.poll() is not None)
+    assert pool.rewards() == [1, None, 3]
+    assert pool.dead() == ["its worker died each of the 3 times that it ran alone"] == [pool.scores()[1].error]
+    assert pool.calls().count("poison") == 5
+
+
+def test_sigterm_ends_a_spinning_reward_and_hands_its_work_back(pool):
+    pool.push("spin")
+    worker = pool.start("redis.lease=600")
+    wait_for(pool.calls)
+    worker.terminate()
+    assert worker.wait() == 0
+    assert pool.commands.living() == []
+    pool.start("redis.lease=600", "rewards.length.use=length")
+    assert pool.scores()[0].status == "scored"
+
+
+def test_rubbish_goes_to_dead_and_the_worker_goes_on(pool):
+    pool.server.client.xadd(pool.keys.trajectories, {"by": "hand"})
+    pool.push("a", body=b"\xc1")
+    pool.push("a", v=b"2")
+    pool.push("late", deadline=b"1")
+    pool.push("fine")
+    pool.start()
+    assert pool.rewards() == [None, None, None, 4]
+    assert [cause in reason for cause, reason in zip(("`v`", "msgpack", "version 2"), pool.dead(), strict=True)] == [
+        True
+    ] * 3
+    assert pool.calls() == ["fine"]
+
+
+def test_a_restart_of_redis_is_a_pause(own_redis_server, run_name, commands):
+    pool = Pool(own_redis_server, run_name, commands)
+    pool.hold.touch()
+    pool.push("a", "bb")
+    worker = pool.start()
+    wait_for(lambda: len(pool.calls()) == 2)
+    own_redis_server.__exit__()
+    pool.hold.unlink()
+    wait_for(lambda: "waiting for Redis" in worker.log.read_text())
+    own_redis_server.__enter__()
+    pool.push("ccc")
+    assert pool.rewards() == [1, 2, 3]
+    assert pool.calls() == ["a", "bb", "ccc"]
+
+    own_redis_server.client.flushall()
+    pool.sent = 0
+    pool.push("dddd")
+    assert pool.rewards() == [4]
+
+
+def test_an_idle_worker_with_a_short_socket_timeout_stays_quiet(pool):
+    worker = pool.start(f"redis.url={pool.server.url}?socket_timeout=1", "redis.lease=30")
+    wait_for(lambda: "scoring with" in worker.log.read_text())
+    time.sleep(2.5)
+    pool.push("a")
+    assert pool.rewards() == [1]
+    assert "Redis" not in worker.log.read_text()

@@ -1,0 +1,122 @@
+import json
+import signal
+
+import pytest
+
+from tests.support.files import parse_jsonl, read_jsonl, write_code, write_jsonl
+from tests.support.parts import public_data
+from tests.support.processes import wait_for
+
+REWARDS = """
+    import subprocess, time
+
+    def act(sample):
+        print("a reward may print")
+        return eval(sample.response)
+
+    def half(sample):
+        return None if sample.response == "None" else {"score": 0.5, "extra": sample.extra}
+"""
+
+
+@pytest.fixture(autouse=True)
+def rewards(tmp_path):
+    write_code(tmp_path / "r.py", REWARDS)
+
+
+@pytest.mark.parametrize("env", [{}, {"PATH": ""}], ids=["redis", "fakeredis"])
+def test_each_row_gets_one_line_in_order(commands, tmp_path, env):
+    responses = ["time.sleep(0.2) or 1", "None", "1 / 0", "subprocess.run(['/bin/sleep', '99'])", "0"]
+    write_jsonl(tmp_path / "in.jsonl", [{"id": f"0{n}", "response": r, "k": n} for n, r in enumerate(responses)])
+    options = ["--reward", "r.py:act", "--reward", "r.py:half", "--timeout", "1", "--workers", "2"]
+    done = commands.run("score", "in.jsonl", *options, env=env, status=3)
+    lines = parse_jsonl(done.stdout)
+    assert lines[0] == {
+        "id": "00",
+        "status": "scored",
+        "reward": 1.5,
+        "rewards": {"act": 1.0, "half": 0.5},
+        "metrics": {"extra": {"k": 0}},
+        "error": None,
+    }
+    assert [(line["id"], line["status"], line["reward"]) for line in lines[1:]] == [
+        ("01", "skipped", None),
+        ("02", "failed", None),
+        ("03", "failed", None),
+        ("04", "scored", 0.5),
+    ]
+    assert lines[3]["error"] == "act: timed out after 1 s"
+    assert "2 scored, 2 failed, 1 skipped" in done.stderr and "ZeroDivisionError" in done.stderr
+    assert commands.living() == []
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong_labels"),
+    [("gsm8k_solutions.jsonl", []), ("math_solutions.jsonl", [f"math-3-{n}" for n in range(8)])],
+)
+def test_math_agrees_with_the_published_labels(commands, tmp_path, name, wrong_labels):
+    rows = read_jsonl(public_data(name))
+    commands.run("score", public_data(name), "--reward", "math", "--out", "scores.jsonl")
+    expected = [(row["id"], float(row["label"] or row["id"] in wrong_labels)) for row in rows]
+    assert [(line["id"], line["reward"]) for line in read_jsonl(tmp_path / "scores.jsonl")] == expected
+
+
+def test_a_config_gives_weights_arguments_and_modules_beside_it(commands, tmp_path):
+    write_code(tmp_path / "project/mine.py", "def times(sample, factor): return factor * len(sample.response)")
+    write_code(tmp_path / "project/c.yaml", "rewards: {long: {use: 'mine:times', weight: 0.5, kwargs: {factor: 3}}}")
+    (tmp_path / "in.csv").write_text("Response\nabcd\n")
+    [line] = parse_jsonl(commands.run("score", "in.csv", "--config", "project/c.yaml").stdout)
+    assert (line["reward"], line["rewards"]) == (6.0, {"long": 12.0})
+
+
+def test_with_a_url_it_uses_the_workers_that_run_and_leaves_nothing(commands, tmp_path, redis_server, run_name):
+    config = {"run": run_name, "redis": {"url": redis_server.url}, "rewards": {"n": {"use": "r.py:act", "timeout": 2}}}
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    write_jsonl(tmp_path / "in.jsonl", [{"response": str(n)} for n in range(3000)])
+    commands.start("reward-worker", "c.yaml")
+    clients = [commands.start("score", "in.jsonl", "--config", "c.yaml", "--out", f"{n}.jsonl") for n in range(2)]
+    assert [client.wait() for client in clients] == [0, 0]
+    for n in range(2):
+        assert [line["reward"] for line in read_jsonl(tmp_path / f"{n}.jsonl")] == list(range(3000))
+    [key] = redis_server.client.keys(f"*{run_name}*")
+    assert redis_server.client.xlen(key) <= 100
+
+    nobody = {"REWARDSTREAM_RUN": f"nobody-{run_name[5:]}"}
+    gave_up = commands.run("score", "in.jsonl", "--config", "c.yaml", "--patience", "0.1", env=nobody, status=1)
+    assert "is a reward worker running" in gave_up.stderr
+
+
+def test_ctrl_c_leaves_no_process(commands, tmp_path):
+    write_jsonl(tmp_path / "in.jsonl", [{"response": "subprocess.run(['sleep', '99'], start_new_session=True)"}])
+    score = commands.start("score", "in.jsonl", "--reward", "r.py:act")
+    wait_for(lambda: any(process.name() == "sleep" for process in commands.living()))
+    score.send_signal(signal.SIGINT)
+    assert score.wait() == 130
+    wait_for(lambda: not commands.living(), seconds=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.jsonl", "--reward", "length"], "there is no file missing.jsonl"),
+        (["bad.jsonl", "--reward", "length"], "bad.jsonl, line 2"),
+        (["in.jsonl"], "name a reward"),
+        (["in.jsonl", "--reward", "maths"], "'maths' is not a built-in"),
+        (["in.jsonl", "--reward", "math"], "needs a column 'ground_truth'"),
+        (["in.jsonl", "--reward", "gone.py:f", "--workers", "2"], "there is no file"),
+    ],
+)
+def test_bad_input_is_one_message_and_overwrites_nothing(commands, tmp_path, arguments, message):
+    write_jsonl(tmp_path / "in.jsonl", [{"response": "1"}])
+    write_jsonl(tmp_path / "bad.jsonl", [{"response": "1"}, {}])
+    (tmp_path / "out.jsonl").write_text("earlier scores")
+    lines = commands.run("score", *arguments, "--out", "out.jsonl", status=2).stderr.splitlines()
+    [line] = [line for line in lines if "using fakeredis" not in line]
+    assert message in line
+    assert (tmp_path / "out.jsonl").read_text() == "earlier scores"
+
+
+def test_the_input_is_never_the_output(commands, tmp_path):
+    write_jsonl(tmp_path / "in.jsonl", [{"response": "1"}])
+    commands.run("score", "in.jsonl", "--reward", "length", "--out", "./in.jsonl", status=2)
+    assert read_jsonl(tmp_path / "in.jsonl") == [{"response": "1"}]

@@ -1,0 +1,62 @@
+import json
+from textwrap import dedent
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return parse_jsonl(path.read_text()) if path.exists() else []
+
+
+def parse_jsonl(text):
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def write_code(path, code):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(dedent(code))
+    return path
+
+
+def write_project(folder, model, *, run="tiny", **sections):
+    """A run on the tiny model, which learns to write the letter a. Its reward notes each call in `calls.jsonl`."""
+    write_jsonl(folder / "train.jsonl", [{"prompt": f"{n}?", "row": n} for n in range(400)])
+    write_jsonl(folder / "eval.jsonl", [{"prompt": f"{n}.", "row": -1 - n} for n in range(6)])
+    write_code(
+        folder / "rewards.py",
+        """
+        import json, os, pathlib, time
+
+        HERE = pathlib.Path(__file__).parent
+
+        def letters(sample, seconds=0):
+            if (HERE / "bug").exists() and sample.step >= 3:
+                return 1 / 0
+            time.sleep(seconds)
+            with open(HERE / "calls.jsonl", "a") as file:
+                file.write(json.dumps({**sample.extra, "step": sample.step, "worker": os.getppid()}) + "\\n")
+            return sample.response.count("a") / 4
+        """,
+    )
+    config = {
+        "run": run,
+        "output": "out",
+        "model": {"name": str(model)},
+        "data": {"train": "train.jsonl", "eval": "eval.jsonl"},
+        "rollout": {"group_size": 4, "max_new_tokens": 4},
+        "rewards": {"letters": {"use": "rewards.py:letters"}},
+        "trainer": {"steps": 30, "groups_per_step": 4, "learning_rate": 0.01, "checkpoint_every": 4},
+    }
+    (folder / "config.yaml").write_text(json.dumps(config | sections))
+    return folder / "config.yaml"
+
+
+def step_lines(folder):
+    return [line for line in read_jsonl(folder / "out" / "metrics.jsonl") if "reward/mean" in line]
+
+
+def eval_lines(folder):
+    return [line for line in read_jsonl(folder / "out" / "metrics.jsonl") if "eval/mean" in line]

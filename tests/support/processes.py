@@ -1,0 +1,87 @@
+import asyncio
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import redis
+
+REWARDSTREAM = str(Path(sys.executable).with_name("rewardstream"))
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+async def eventually(condition, seconds=20):
+    return await asyncio.to_thread(wait_for, condition, seconds)
+
+
+class RedisServer:
+    def __init__(self, folder, kind):
+        self.socket = folder / "socket"
+        self.url = f"unix://{self.socket}"
+        self.client = redis.Redis.from_url(self.url, protocol=2)
+        self._command = {
+            "redis": ["redis-server", "--port", "0", "--dir", folder, "--appendonly", "yes", "--unixsocket"],
+            "fakeredis": [sys.executable, "-m", "rewardstream.launcher.fake_server"],
+        }[kind]
+
+    def __enter__(self):
+        self._process = subprocess.Popen([*self._command, self.socket], stdout=subprocess.DEVNULL)
+        wait_for(self.socket.exists)
+        wait_for(self.client.ping)
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.wait()
+        self.socket.unlink(missing_ok=True)
+
+    def pending(self, stream, group):
+        return self.client.xpending(stream, group)["pending"]
+
+
+class Commands:
+    """Runs `rewardstream` in a folder, and knows every process that came of it by a mark in its environment."""
+
+    def __init__(self, folder, program=REWARDSTREAM):
+        self.folder, self.program, self._mark = folder, program, secrets.token_hex(8)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.living():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    def start(self, *arguments, env=None):
+        """The process has `.log`, a file with all that it writes."""
+        log = self.folder / f"{secrets.token_hex(4)}.log"
+        with log.open("w") as file:
+            process = subprocess.Popen(**self._options(arguments, env), stdout=file, stderr=file)
+        process.log = log
+        return process
+
+    def run(self, *arguments, env=None, status=0):
+        done = subprocess.run(**self._options(arguments, env), capture_output=True, text=True)
+        assert done.returncode == status, done.stderr
+        return done
+
+    def living(self):
+        found = psutil.process_iter(["environ", "status"])
+        marked = [process for process in found if (process.info["environ"] or {}).get("TEST_MARK") == self._mark]
+        return [process for process in marked if process.info["status"] != psutil.STATUS_ZOMBIE]
+
+    def _options(self, arguments, env):
+        variables = {**os.environ, "TEST_MARK": self._mark, **(env or {})}
+        return {"args": [self.program, *map(str, arguments)], "cwd": self.folder, "env": variables}

@@ -1,0 +1,88 @@
+"""Joining, admission and the trainer's lease."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from infra.errors import InputError, RunError
+from infra.messages.codec import encode
+from infra.messages.tokens import Tokens
+from infra.messages.types import Progress, Score, Ticket, Trajectory
+from infra.output import OutputFolder
+from infra.settings.schema import TrainerSettings
+from infra.streams.broker import Broker
+from infra.streams.progress import latest_progress
+from rewardstream import Sample
+from trainer.intake import Intake
+from trainer.join import OpenGroup
+from trainer.lease import Lease
+from trainer.metrics import MetricsFile, read_metrics
+from trainer.schedule import admit_until
+
+PROMPT = Ticket(id="train-0", group="train-0", kind="train", size=3, step=1)
+TICKETS = [PROMPT.for_sample(index, 0) for index in range(3)]
+TRAJECTORIES = [
+    Trajectory(ticket=t, sample=Sample(), tokens=Tokens.single_turn([1], [2], [-1]).pack()) for t in TICKETS
+]
+SCORES = [Score(ticket=ticket, pool="default", status="scored", reward=ticket.index) for ticket in TICKETS]
+
+
+@given(st.permutations(TRAJECTORIES + SCORES))
+def test_a_group_is_joined_with_its_last_message_in_any_order(messages):
+    group = OpenGroup(3)
+    for message in messages:
+        assert group.joined() is None
+        group.add(b"1-0", message)
+    group.add(b"2-0", replace(SCORES[0], reward=99))
+    assert group.joined() == list(zip(TRAJECTORIES, SCORES, strict=True))
+
+
+@given(st.integers(1, 5), st.integers(0, 3), st.integers(0, 20))
+def test_admission_bounds_staleness_and_never_starves_the_next_step(size, staleness, version):
+    limit = admit_until(version, TrainerSettings(steps=20, groups_per_step=size, max_staleness=staleness))
+    trained_from = (limit - 1) // size
+    assert trained_from == min(version + staleness, 19)
+    assert limit % size == 0
+
+
+async def test_entries_stay_pending_until_acknowledged_and_bad_tokens_fail_one_sample(any_server, run_name):
+    async with Broker(any_server.url, run_name) as broker:
+        keys = broker.keys
+        await broker.create_groups(keys.training_groups())
+        from_a_client = Trajectory(ticket=Ticket(id="c", kind="client"), sample=Sample())
+        for message in (from_a_client, *TRAJECTORIES[:2], replace(TRAJECTORIES[2], tokens=b"?"), *SCORES):
+            any_server.client.xadd(keys.scores if isinstance(message, Score) else keys.trajectories, encode(message))
+        intake, stop = Intake(broker, lambda ticket: ticket.kind == "train"), asyncio.Event()
+        serving = asyncio.create_task(intake.serve(stop))
+        group = await intake.group(("train", 1, 0))
+        assert [(score.status, score.reward) for _, score in group] == [("scored", 0), ("scored", 1), ("failed", None)]
+        assert await broker.backlog(keys.scores, "trainer") == 3
+        intake.acknowledge([group])
+        stop.set()
+        await serving
+        assert [await broker.backlog(stream, "trainer") for stream in (keys.scores, keys.trajectories)] == [0, 0]
+
+
+async def test_a_second_trainer_is_refused_while_the_first_lives_and_fences_it_afterwards(any_server, run_name):
+    async with Broker(any_server.url, run_name, lease=0.6) as broker, Lease(broker) as first:
+        renewing = asyncio.create_task(first.keep())
+        with pytest.raises(InputError, match="another trainer is at work"):
+            await Lease(broker).__aenter__()
+        renewing.cancel()
+        async with Lease(broker) as second:
+            await second.publish(Progress(policy_version=2))
+            with pytest.raises(RunError, match="taken over"):
+                await first.publish(Progress(policy_version=1))
+            assert await latest_progress(broker) == Progress(policy_version=2)
+
+
+def test_a_torn_line_of_metrics_is_dropped(tmp_path):
+    output = OutputFolder(tmp_path)
+    output.metrics.write_text('{"step": 0, "eval/mean": null}\n{"step": 1}\n{"step": 2, "rew')
+    metrics = MetricsFile(output)
+    assert (metrics.evaluated, metrics.trained) == ({0}, {1})
+    metrics.write({"step": 2})
+    assert [line["step"] for line in read_metrics(output)[0]] == [0, 1, 2]
