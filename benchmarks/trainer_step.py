@@ -62,6 +62,6 @@ if __name__ == "__main__":
         batch = make_batch(*shape)
         pairs = [[seconds(step, learner, batch) for step in (Learner.backward, plain_backward)] for _ in range(REPEATS)]
         ratios = sorted(plain / ours for ours, plain in pairs)
-        label = "{} groups of 8, {} + {} tokens".format(*shape)
+        label = "{} x 8 samples, {} + {} tokens".format(*shape)
         spread = f"{statistics.median(ratios):.1f} ({ratios[0]:.1f} to {ratios[-1]:.1f})"
         print(f"| {label} | {statistics.median(ours for ours, _ in pairs):.1f} s | {spread} |", flush=True)
