@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-slow test-gpu lint format
+.PHONY: install demo test test-slow test-gpu test-peers lint format
 
 install: $(READY)
 
@@ -24,6 +24,9 @@ test-slow: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
+
+test-peers: $(READY)
+	$(BIN)/pytest -m 'vllm or verl or trl'
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from infra.messages.tokens import Tokens
 from infra.models.loading import best_device, load_model
-from infra.settings.schema import RolloutSettings, TrainerSettings
+from infra.settings.schema import RolloutSettings
 from trainer.batch import Batch
 from trainer.learner import Learner
 
@@ -36,6 +36,10 @@ def make_batch(groups: int, prompt_tokens: int, response_tokens: int) -> Batch:
     return Batch(content, 8 * groups, 8 * groups * response_tokens)
 
 
+def our_backward(learner: Learner, batch: Batch) -> None:
+    learner.backward(batch, clip=0.2)
+
+
 def plain_backward(learner: Learner, batch: Batch) -> None:
     """One row for each sample, a group at a time, with logits at the response's positions."""
     model, dtype = learner.model, learner.policy.dtype
@@ -55,12 +59,12 @@ def seconds(step: Callable[[Learner, Batch], object], learner: Learner, batch: B
 
 
 if __name__ == "__main__":
-    learner = Learner(load_model(MODEL, best_device(), torch.float32), RolloutSettings(), TrainerSettings(steps=1))
-    learner.backward(make_batch(1, 8, 2))
+    learner = Learner(load_model(MODEL, best_device(), torch.float32), RolloutSettings(), 4096)
+    our_backward(learner, make_batch(1, 8, 2))
     print("| Batch | Ours | Times as fast as plain (range) |\n| --- | --- | --- |")
     for shape in SHAPES:
         batch = make_batch(*shape)
-        pairs = [[seconds(step, learner, batch) for step in (Learner.backward, plain_backward)] for _ in range(REPEATS)]
+        pairs = [[seconds(step, learner, batch) for step in (our_backward, plain_backward)] for _ in range(REPEATS)]
         ratios = sorted(plain / ours for ours, plain in pairs)
         label = "{} x 8 samples, {} + {} tokens".format(*shape)
         spread = f"{statistics.median(ratios):.1f} ({ratios[0]:.1f} to {ratios[-1]:.1f})"

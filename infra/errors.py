@@ -18,3 +18,14 @@ class InputError(ReportedError):
 
 class RunError(ReportedError):
     """The work started, and cannot go on."""
+
+
+class Unavailable(Exception):
+    """Raise this from a reward when something that it needs is down for now.
+
+    The sample does not fail. It is tried again after `retry_after` seconds, as often as it takes.
+    """
+
+    def __init__(self, retry_after: float = 1.0, reason: str = "") -> None:
+        super().__init__(reason or "it raised Unavailable")
+        self.retry_after = float(retry_after)

@@ -13,6 +13,7 @@ class OutputFolder:
         self.record = root / "run.json"
         self.metrics = root / "metrics.jsonl"
         self.evaluations = root / "evaluations"
+        self.shadow = root / "shadow.jsonl"
         self.final = root / "final"
         self.journal = root / "journal"
         self.checkpoints = root / "checkpoints"
@@ -21,7 +22,7 @@ class OutputFolder:
 
     def results(self) -> list[Path]:
         """All that the trainer writes, apart from the record."""
-        return [self.metrics, self.evaluations, self.final, self.journal, self.checkpoints, self.weights]
+        return [self.metrics, self.shadow, self.evaluations, self.final, self.journal, self.checkpoints, self.weights]
 
     def evaluation(self, step: int) -> Path:
         return self.evaluations / f"{step:06d}.jsonl"

@@ -1,7 +1,7 @@
 """Running coroutines beside each other, and beside a model."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -12,9 +12,25 @@ _MODEL_THREAD = ThreadPoolExecutor(1, thread_name_prefix="model")
 
 async def race(*awaitables: Awaitable[Any]) -> None:
     """Run all until one ends, then cancel the others and wait for them. Raises what the first to end raised."""
+    await _run_until(asyncio.FIRST_COMPLETED, awaitables)
+
+
+async def together(*awaitables: Awaitable[Any]) -> None:
+    """Run all to their ends. If one raises, cancel the others and wait for them first."""
+    await _run_until(asyncio.FIRST_EXCEPTION, awaitables)
+
+
+async def all_of(awaitables: Iterable[Awaitable[Any]]) -> None:
+    """Run all to their ends whatever happens, and then raise the error of the first in the list that has one."""
+    for outcome in await asyncio.gather(*awaitables, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
+
+
+async def _run_until(condition: str, awaitables: Iterable[Awaitable[Any]]) -> None:
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait(tasks, return_when=condition)
     finally:
         for task in tasks:
             task.cancel()

@@ -48,6 +48,13 @@ class Record:
             raise self.error(f"the column {column!r} must be text, not {value!r:.60}")
         return str(value)
 
+    def count(self, column: str) -> int | None:
+        if (value := self.take(column)) in (None, ""):
+            return None
+        if not (digits := str(value).strip().removesuffix(".0")).isdecimal():
+            raise self.error(f"the column {column!r} must be a whole number, not {value!r:.60}")
+        return int(digits)
+
     def text_or_chat(self, column: str, value: Any) -> str | Chat:
         return self.chat(column, value) if isinstance(value, list) else self.text(column, value)
 

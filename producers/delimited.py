@@ -1,23 +1,27 @@
 """CSV as spreadsheets save it: with any usual separator, a title above the header, and empty rows.
 
-Every value stays text, so `007` is not 7.
+Every value stays text, so `007` is not 7. Only chat messages are read as JSON.
 """
 
 import csv
+import json
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from infra.errors import InputError
 from infra.messages.values import MAX_BYTES
 from producers.columns import plain_name
 
 _SEPARATORS = ",;\t|"
+_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _HEADER_WITHIN = 20  # lines
 
 
-def read_delimited(path: Path, lines: Iterator[str], columns: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
+def read_delimited(path: Path, lines: Iterator[str], columns: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     csv.field_size_limit(MAX_BYTES)
     head = list(islice(lines, _HEADER_WITHIN))
     above, separator = _find_header(path, head, columns)
@@ -27,6 +31,8 @@ def read_delimited(path: Path, lines: Iterator[str], columns: Collection[str]) -
         header = [name.strip() for name in next(reader)]
         if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
             raise InputError(f"{path}, line {number}: the column {repeated[0]!r} is repeated")
+        may_be_chat = set(map(plain_name, ["prompt", *columns])) - {"response"}
+        chat_columns = [name for name in header if plain_name(name) in may_be_chat]
         width = max(index for index, name in enumerate(header, 1) if name)
         number = above + reader.line_num + 1
         for cells in reader:
@@ -39,9 +45,19 @@ def read_delimited(path: Path, lines: Iterator[str], columns: Collection[str]) -
                     "line break in it must be in double quotes"
                 )
             named = zip(header, cells, strict=False)
-            yield place, {name or f"column {n}": cell for n, (name, cell) in enumerate(named, 1) if name or cell}
+            record = {name or f"column {n}": cell for n, (name, cell) in enumerate(named, 1) if name or cell}
+            yield place, record | {name: _chat_or_text(place, name, record[name]) for name in chat_columns}
     except csv.Error as error:
         raise InputError(f"{path}, line {number}: not valid CSV: {error}") from error
+
+
+def _chat_or_text(place: str, column: str, cell: str) -> Any:
+    if not _CHAT.match(cell):
+        return cell
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{place}: the column {column!r} looks like chat messages, but is not JSON: {error}") from None
 
 
 def _find_header(path: Path, head: list[str], columns: Collection[str]) -> tuple[int, str]:

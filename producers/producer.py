@@ -7,6 +7,7 @@ from functools import partial
 from infra.messages.codec import encode
 from infra.messages.types import Progress, Prompt, Row, Ticket
 from infra.settings.config import Config
+from infra.streams.agreement import check_agreement
 from infra.streams.broker import Broker, counted
 from infra.streams.progress import follow_progress
 from producers.dataset import read_rows
@@ -28,14 +29,17 @@ class Producer:
         from producers.lengths import within_limit
 
         encoder = PromptEncoder(config.model.name, config.rollout)
-        self._train, self._eval = within_limit(train, encoder, config), within_limit(held_out, encoder, config)
-        log.info("%d prompts to train on, and %d to evaluate on", len(self._train), len(self._eval))
+        self.train, self.held_out = within_limit(train, encoder, config), within_limit(held_out, encoder, config)
+        log.info("%d prompts to train on, and %d to evaluate on", len(self.train), len(self.held_out))
 
     async def serve(self, broker: Broker) -> None:
         async for progress in follow_progress(broker):
+            if progress.admit_until:
+                await check_agreement(broker, self._config, ["trainer.groups_per_step", "rollout.group_size"])
             if progress.phase == "eval":
+                await check_agreement(broker, self._config, ["data.eval"])
                 prefix = f"{progress.policy_version}:"
-                await _append(broker, "evaluated", prefix, len(self._eval), partial(self._eval_prompt, progress))
+                await _append(broker, "evaluated", prefix, len(self.held_out), partial(self._eval_prompt, progress))
             await _append(broker, "admitted", "", progress.admit_until, partial(self._train_prompt, progress))
 
     def _train_prompt(self, progress: Progress, number: int) -> Prompt:
@@ -49,16 +53,16 @@ class Producer:
             step=number // config.trainer.groups_per_step + 1,
             policy_version=progress.policy_version,
         )
-        row: Row = self._train[row_of(number, len(self._train), config.seed, shuffle=config.data.shuffle)]
+        row: Row = self.train[row_of(number, len(self.train), config.seed, shuffle=config.data.shuffle)]
         return Prompt(ticket=ticket, row=row)
 
     def _eval_prompt(self, progress: Progress, number: int) -> Prompt:
         step = progress.policy_version
         name = f"eval-{step}-{number}"
         ticket = Ticket(
-            id=name, group=name, kind="eval", number=number, total=len(self._eval), step=step, policy_version=step
+            id=name, group=name, kind="eval", number=number, total=len(self.held_out), step=step, policy_version=step
         )
-        return Prompt(ticket=ticket, row=self._eval[number])
+        return Prompt(ticket=ticket, row=self.held_out[number])
 
 
 async def _append(broker: Broker, field: str, prefix: str, until: int, prompt: Callable[[int], Prompt]) -> None:

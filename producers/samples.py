@@ -1,14 +1,18 @@
 """Finished samples in a file, as `rewardstream score` reads them."""
 
-import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from infra.errors import InputError
 from infra.messages.sample import Sample, essentials
+from infra.messages.values import pack, unpack
 from producers.columns import Record
 from producers.tables import read_file
+
+_SAMPLE = TypeAdapter(Sample)
 
 
 def read_samples(path: Path) -> Iterator[tuple[Any, Sample]]:
@@ -21,13 +25,23 @@ def read_samples(path: Path) -> Iterator[tuple[Any, Sample]]:
         yield index if row_id in (None, "") else row_id, _sample(record)
 
 
+def check_sample(place: str, sample: Sample) -> None:
+    """Raises InputError unless a program's sample can be sent."""
+    if not isinstance(sample, Sample):
+        raise InputError(f"{place}: expected a Sample, not {sample!r:.60}")
+    values = essentials(sample)
+    record = Record(place, values)
+    record.check_size(values)
+    try:
+        _SAMPLE.validate_python(unpack(pack(values)))
+    except ValidationError as error:
+        raise record.error("{loc[0]}: {msg}".format(**error.errors()[0])) from None
+
+
 def _sample(record: Record) -> Sample:
     prompt, response, messages, source = map(record.take, ("prompt", "response", "messages", "data_source"))
     if response is None and not messages:
         raise record.missing("response", "A row needs `response` or `messages`")
-    if isinstance(messages, str):  # as a CSV file must hold them
-        with contextlib.suppress(ValueError, RecursionError):
-            messages = json.loads(messages)
     chat = record.chat("messages", messages) if messages else []
     if response is None and not any(message["role"] == "assistant" for message in chat):
         raise record.error("`messages` has no assistant's message to score, and there is no `response`")
@@ -40,6 +54,7 @@ def _sample(record: Record) -> Sample:
         messages=chat,
         ground_truth=record.ground_truth(),
         data_source=None if source in (None, "") else record.text("data_source", source),
+        token_count=record.count("token_count"),
         extra=record.rest,
     )
     record.check_size(essentials(sample))

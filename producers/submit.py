@@ -1,86 +1,180 @@
 """Having finished samples scored by a run's reward workers, as a client."""
 
 import asyncio
+import itertools
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable
-from typing import Any, Generic, TypeVar
+from collections import deque
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from infra.errors import RunError
 from infra.messages.codec import decode, encode
 from infra.messages.sample import Sample
-from infra.messages.types import Score, Ticket, Trajectory
+from infra.messages.totals import add_pools
+from infra.messages.types import MAX_GROUP_SIZE, Score, Ticket, Trajectory
 from infra.streams.broker import Broker, counted
+from infra.tasks import race
 
 T = TypeVar("T")
 
-_MAX_UNANSWERED = 1024
-_MAX_UNANSWERED_BYTES = 64 * 2**20
+_MAX_IN_FLIGHT = 2048
+_MAX_BYTES_IN_FLIGHT = 64 * 2**20
 _MAX_AHEAD = 50_000  # scores that wait in memory behind a slow one, to come out in order
 
 
-async def score_samples(
-    broker: Broker, samples: Iterable[tuple[T, Sample]], patience: float
-) -> AsyncIterator[tuple[T, Score]]:
-    """Yield each sample's score with the caller's label for it, in order, with a bounded number in flight.
+@dataclass(slots=True)
+class _Caller:
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    last_answer: float = field(default_factory=time.monotonic)
 
-    Raises RunError when no score has come for `patience` seconds.
-    """
-    window = _Window(samples, patience)
-    keys, last_id = broker.keys, b"0"
-    replies = keys.reply(window.client)
-    while (requests := window.next_requests()) or window.unanswered:
+
+@dataclass(slots=True)
+class _Request:
+    ticket: Ticket
+    caller: _Caller
+    size: int
+    by_pool: dict[str, Score] = field(default_factory=dict)
+    score: Score | None = None
+
+
+class Submitter:
+    """Any number of callers on one event loop share one reply stream, and one bound on what is in flight."""
+
+    def __init__(self, broker: Broker, patience: float) -> None:
+        self._broker, self._patience = broker, patience
+        self._client = secrets.token_hex(8)
+        self._replies, self._last_reply = broker.keys.reply(self._client), b"0"
+        self._numbers = itertools.count()
+        self._in_flight: dict[str, _Request] = {}
+        self._bytes = 0
+        self._outbox: list[Any] = []
+        self._outbox_filled = asyncio.Event()
+        self._want_room: deque[_Caller] = deque()
+
+    async def serve(self) -> None:
+        """Must run while anyone calls `score`."""
+        await race(self._keep_sending(), self._keep_receiving())
+
+    async def close(self) -> None:
+        """The reply stream would expire by itself, so this does not wait for a Redis that is away."""
+        await race(self._broker.call("DEL", self._replies), asyncio.sleep(0.5))
+
+    async def score(self, samples: Iterable[tuple[T, Sample]]) -> AsyncIterator[tuple[T, Score]]:
+        """Yield each sample's score with the caller's label for it, in order.
+
+        Neighbours with the same prompt are a group. When this call has had no score for `patience` seconds,
+        all that it has left is `failed`.
+        """
+        caller, groups = _Caller(), _groups(samples)
+        sent: deque[tuple[T, _Request]] = deque()
+        group = next(groups, None)
         try:
-            async with asyncio.timeout(patience):
-                await broker.script("submit", [keys.trajectories, replies], [last_id, *requests])
-                while not (entries := await broker.read_after(replies, last_id)):
-                    pass
-        except TimeoutError:
-            cause = f"Redis: {broker.outage}" if broker.outage else "is a reward worker running for this run?"
-            raise RunError(f"gave up after {patience:g} s without a score ({cause})") from None
-        last_id = entries[-1][0]
-        for _, fields in entries:
-            window.answer(decode(Score, fields))
-        for ready in window.take_ready():
-            yield ready
-    await broker.call("DEL", replies)
+            while group or sent:
+                while group and self._has_room() and len(sent) < _MAX_AHEAD:
+                    sent.extend(self._submit(group, caller))
+                    group = next(groups, None)
+                if sent and sent[0][1].score:
+                    while sent and (score := sent[0][1].score):
+                        yield sent.popleft()[0], score
+                    caller.last_answer = time.monotonic()  # the time that the caller took is not ours
+                elif not await self._news_for(caller, wants_room=bool(group) and not self._has_room()):
+                    break
+            if group or sent:
+                failure = await self._giving_up()
+                for label, request in sent:
+                    yield label, request.score or failure
+                for label, _ in itertools.chain(group or (), itertools.chain.from_iterable(groups)):
+                    yield label, failure
+        finally:
+            for _, request in sent:
+                self._forget(request)
+            self._offer_room()
 
-
-class _Window(Generic[T]):
-    def __init__(self, samples: Iterable[tuple[T, Sample]], patience: float) -> None:
-        self.client = secrets.token_hex(8)
-        self.unanswered: dict[int, int] = {}
-        """The size in bytes of each request, by its number."""
-        self._samples, self._patience = enumerate(samples), patience
-        self._labels: dict[int, T] = {}
-        self._scores: dict[int, Score] = {}
-        self._bytes = self._next_out = 0
-
-    def next_requests(self) -> list[Any]:
-        requests: list[Any] = []
-        while self._has_room() and (item := next(self._samples, None)):
-            number, (self._labels[number], sample) = item
-            # Each answer renews our patience, so this is the last moment at which we could still be waiting.
-            deadline = round(time.time() + self._patience * (len(self.unanswered) + 1) + 1)
-            ticket = Ticket(
-                id=f"{self.client}-{number}", kind="client", number=number, reply=self.client, deadline=deadline
-            )
+    def _submit(self, group: list[tuple[T, Sample]], caller: _Caller) -> Iterator[tuple[T, _Request]]:
+        name = f"{self._client}-{next(self._numbers)}"
+        # Each answer renews a caller's patience, so this is the last moment at which it could still be waiting.
+        deadline = round(time.time() + self._patience * (len(self._in_flight) + len(group)) + 1)
+        for index, (label, sample) in enumerate(group):
+            place = {"group": name, "index": index, "size": len(group)}
+            ticket = Ticket(id=f"{name}.{index}", kind="client", reply=self._client, deadline=deadline, **place)  # type: ignore[arg-type]
             fields = encode(Trajectory(ticket=ticket, sample=sample))
-            self.unanswered[number] = len(fields[b"body"])
-            self._bytes += self.unanswered[number]
-            requests += counted(fields)
-        return requests
+            request = self._in_flight[ticket.id] = _Request(ticket, caller, len(fields[b"body"]))
+            self._bytes += request.size
+            self._outbox += counted(fields)
+            yield label, request
+        self._outbox_filled.set()
 
-    def answer(self, score: Score) -> None:
-        if score.ticket.number in self.unanswered:
-            self._bytes -= self.unanswered.pop(score.ticket.number)
-            self._scores[score.ticket.number] = score
+    async def _news_for(self, caller: _Caller, wants_room: bool) -> bool:
+        """Wait for one of its scores, or for room. Returns false if its patience has run out."""
+        caller.news.clear()
+        if wants_room:
+            self._want_room.append(caller)
+        else:
+            self._offer_room()
+        try:
+            async with asyncio.timeout(caller.last_answer + self._patience - time.monotonic()):
+                await caller.news.wait()
+        except TimeoutError:
+            return False
+        finally:
+            if caller in self._want_room:
+                self._want_room.remove(caller)
+        return True
 
-    def take_ready(self) -> Iterable[tuple[T, Score]]:
-        while self._next_out in self._scores:
-            yield self._labels.pop(self._next_out), self._scores.pop(self._next_out)
-            self._next_out += 1
+    async def _giving_up(self) -> Score:
+        notice = asyncio.ensure_future(self._broker.call("GET", self._broker.keys.waiting))
+        await race(notice, asyncio.sleep(1))
+        if notice.cancelled():
+            cause = f"Redis does not answer: {self._broker.outage}"
+        else:
+            cause = (notice.result() or b"is a reward worker running for each pool of this run?").decode()
+        error = f"gave up after {self._patience:g} s without a score ({cause})"
+        return Score(ticket=Ticket(id="", kind="client"), pool="", status="failed", error=error)
+
+    async def _keep_sending(self) -> None:
+        while True:
+            await self._outbox_filled.wait()
+            self._outbox_filled.clear()
+            requests, self._outbox = self._outbox, []
+            keys = [self._broker.keys.trajectories, self._replies]
+            await self._broker.script("submit", keys, [self._last_reply, *requests])
+
+    async def _keep_receiving(self) -> None:
+        while True:
+            for self._last_reply, fields in await self._broker.read_after(self._replies, self._last_reply):  # noqa: B020
+                score = decode(Score, fields)
+                if request := self._in_flight.get(score.ticket.id):
+                    request.by_pool.setdefault(score.pool, score)
+                    if len(request.by_pool) >= score.pools:
+                        request.score, request.caller.last_answer = (
+                            add_pools(request.by_pool.values()),
+                            time.monotonic(),
+                        )
+                        request.caller.news.set()
+                        self._forget(request)
+            self._offer_room()
+
+    def _forget(self, request: _Request) -> None:
+        if self._in_flight.pop(request.ticket.id, None):
+            self._bytes -= request.size
 
     def _has_room(self) -> bool:
-        few = len(self.unanswered) < _MAX_UNANSWERED and len(self._labels) < _MAX_AHEAD
-        return few and self._bytes < _MAX_UNANSWERED_BYTES
+        return len(self._in_flight) < _MAX_IN_FLIGHT and self._bytes < _MAX_BYTES_IN_FLIGHT
+
+    def _offer_room(self) -> None:
+        """To the caller that has waited longest, which passes it on if it leaves any."""
+        if self._want_room and self._has_room():
+            self._want_room.popleft().news.set()
+
+
+def _groups(samples: Iterable[tuple[T, Sample]]) -> Iterator[list[tuple[T, Sample]]]:
+    group: list[tuple[T, Sample]] = []
+    for labelled in samples:
+        prompt = labelled[1].prompt
+        if group and (not prompt or prompt != group[0][1].prompt or len(group) == MAX_GROUP_SIZE):
+            yield group
+            group = []
+        group.append(labelled)
+    if group:
+        yield group

@@ -64,7 +64,10 @@ def _read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
             try:
                 yield place, _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
-                raise InputError(f"{place}{_json_problem(error)}") from error
+                advice = ". A file with one JSON array or indented objects must end in .json" * (
+                    line in ("[", "{", "[{")
+                )
+                raise InputError(f"{place}{_json_problem(error)}{advice}") from error
 
 
 def _read_json(path: Path) -> Iterator[tuple[str, Any]]:

@@ -1,48 +1,55 @@
-"""From each reward's result to the pool's score."""
+"""A manager turns the rewards of a pool into one number."""
 
-import math
-from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
-from infra.messages.types import Score, Ticket
-from reward_workers.results import Result
+from infra.messages.sample import Sample
 
+F = TypeVar("F", bound=Callable[..., Any])
 
-def weighted(values: Mapping[str, float], weights: Mapping[str, float]) -> float:
-    return sum(weights[name] * value for name, value in values.items())
+REGISTERED: dict[str, Callable[..., Any]] = {}
 
 
-def combine(
-    ticket: Ticket, results: Mapping[str, Result], weights: Mapping[str, float], pool: str, fingerprint: str
-) -> Score:
-    """One failed reward fails the sample. Rewards that do not apply add nothing; if none does, it is skipped."""
-    results = {name: results[name] for name in weights}
-    values = {name: result.value for name, result in results.items() if result.value is not None}
-    errors = [f"{name}: {result.error}" for name, result in results.items() if result.error]
-    total = weighted(values, weights)
-    if not math.isfinite(total):
-        errors.append(f"the rewards add up to {total}")
-    return Score(
-        ticket=ticket,
-        pool=pool,
-        fingerprint=fingerprint,
-        status="failed" if errors else "scored" if values else "skipped",
-        reward=total if values and not errors else None,
-        rewards={name: result.value for name, result in results.items()},
-        metrics=_merge_metrics(results),
-        error="; ".join(errors) or None,
-        traceback=next((result.traceback for result in results.values() if result.traceback), None),
-    )
+def manager(name: str) -> Callable[[F], F]:
+    """Register a manager, in a file that also has one of the pool's rewards. The config names it in `manager`.
+
+        @manager("worst")
+        def worst(rewards: dict[str, float]) -> float:
+            return min(rewards.values())
+
+    It gets the arguments that it asks for: `sample`; `rewards`, `weights` and `metrics`, each by the reward's name;
+    and its `manager_kwargs`. It runs, returns and fails like a reward.
+    """
+    if not isinstance(name, str) or name in BUILTIN_MANAGERS:
+        raise ValueError('a manager needs a name of its own, as in @manager("mine")')
+
+    def register(function: F) -> F:
+        REGISTERED[name] = function
+        return function
+
+    return register
 
 
-def _merge_metrics(results: Mapping[str, Result]) -> dict[str, Any]:
-    """A key that several rewards return is kept for each, as `NAME/KEY`."""
-    if not any(result.metrics for result in results.values()):
-        return {}
-    uses = Counter(key for result in results.values() for key in result.metrics)
-    return {
-        key if uses[key] == 1 else f"{name}/{key}": value
-        for name, result in results.items()
-        for key, value in result.metrics.items()
-    }
+def weighted(sample: Sample, rewards: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    return sum(weights[name] * value for name, value in rewards.items())
+
+
+def dapo(
+    sample: Sample,
+    rewards: Mapping[str, float],
+    weights: Mapping[str, float],
+    max_tokens: int,
+    buffer: int | None = None,
+    penalty: float = 1.0,
+) -> dict[str, float]:
+    """The weighted sum, less a penalty that grows from 0 to `penalty` over the last `buffer` of `max_tokens`."""
+    if sample.token_count is None:
+        raise ValueError("the sample has no token_count")
+    ramp = max_tokens / 5 if buffer is None else buffer
+    if not 0 < ramp <= max_tokens:
+        raise ValueError("buffer must be above 0, and at most max_tokens")
+    overlong = penalty * min(1.0, max(0.0, (sample.token_count - (max_tokens - ramp)) / ramp))
+    return {"score": weighted(sample, rewards, weights) - overlong, "overlong_penalty": overlong}
+
+
+BUILTIN_MANAGERS: dict[str, Callable[..., Any]] = {"weighted": weighted, "dapo": dapo}

@@ -5,12 +5,14 @@ import traceback
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from infra.errors import Unavailable
 from infra.messages.values import MAX_DEPTH, TOO_DEEP, pack
 from infra.usercode import describe
 
 _MAX_METRICS_BYTES = 2**20
 _MAX_ERROR_CHARACTERS = 1000
 _MAX_TRACEBACK_CHARACTERS = 8000
+_SHORTEST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 3600.0
 
 
 class Result(NamedTuple):
@@ -20,18 +22,26 @@ class Result(NamedTuple):
     metrics: Mapping[str, Any] = {}
     error: str | None = None
     traceback: str | None = None
+    retry_after: float | None = None
+    """With this, the `error` is an outage, and the call is to be made again."""
+
+    @classmethod
+    def timed_out(cls, seconds: float) -> "Result":
+        return cls(error=f"timed out after {seconds:g} s")
 
 
-def from_return(returned: Any) -> Result:
+def from_return(returned: Any, logged: Mapping[str, Any] | None = None) -> Result:
     """A reward returns a number, None, or a mapping with `score` and further metrics."""
-    metrics: dict[str, Any] = {}
+    if isinstance(returned, Result):
+        return returned
+    metrics = dict(logged or {})
     if isinstance(returned, Mapping):
         if "score" not in returned:
             return Result(error=f"returned a mapping without the key 'score': it has {list(returned)!r:.200}")
-        metrics = {str(key): _plain(value) for key, value in returned.items() if key != "score"}
-        if len(pack(metrics)) > _MAX_METRICS_BYTES:
-            return Result(error=f"returned more than {_MAX_METRICS_BYTES // 2**20} MiB of metrics")
-        returned = returned["score"]
+        metrics |= returned
+        returned = metrics.pop("score")
+    if metrics and len(pack(metrics := _plain(metrics, 0))) > _MAX_METRICS_BYTES:
+        return Result(error=f"returned more than {_MAX_METRICS_BYTES // 2**20} MiB of metrics")
     if returned is None:
         return Result(None, metrics)
     if isinstance(returned, str | bytes) or not hasattr(returned, "__float__"):
@@ -42,6 +52,9 @@ def from_return(returned: Any) -> Result:
 
 
 def from_exception(error: BaseException) -> Result:
+    if isinstance(error, Unavailable):
+        delay = min(max(_SHORTEST_RETRY_SECONDS, error.retry_after), _LONGEST_RETRY_SECONDS)
+        return Result(error=str(error)[:_MAX_ERROR_CHARACTERS], retry_after=delay)
     trace = "".join(traceback.format_exception(error))
     return Result(error=describe(error)[:_MAX_ERROR_CHARACTERS], traceback=trace[-_MAX_TRACEBACK_CHARACTERS:])
 

@@ -1,95 +1,152 @@
-"""The reward worker: it gives each trajectory exactly one score."""
+"""The reward worker: it gives each trajectory exactly one score of its pool.
+
+A reward that scores groups needs samples that reach different workers at different times. Those are gathered in Redis,
+in the call that acknowledges them, and a complete group becomes one entry of the pool's own stream.
+"""
 
 import asyncio
-import hashlib
+import contextlib
+import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
-from infra.messages.codec import Fields, decode, encode
-from infra.messages.sample import essentials
+from infra.messages.codec import Fields, as_member, decode, decode_members, encode
 from infra.messages.types import Score, Ticket, Trajectory
-from infra.messages.values import pack
-from infra.settings.schema import RewardSettings
+from infra.settings.config import Config
+from infra.settings.pools import Pool
 from infra.streams.broker import Broker
-from infra.streams.consume import consume
-from infra.streams.consumer import Consumer, Entry, Output
+from infra.streams.consume import Handler, consume
+from infra.streams.consumer import Consumer, Entry, Member, Output
 from infra.streams.keys import pool_group
-from infra.tasks import race
-from reward_workers.managers import combine
-from reward_workers.results import Result
-from reward_workers.runner import Call, Runner
+from infra.streams.turns import TurnTaker, scoring_turn
+from infra.tasks import race, together
+from reward_workers.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+_OUTAGE_NOTICE_SECONDS = 10
+
+Scoring = list[tuple[Trajectory, Callable[[Score], None]]]
 
 
 class RewardWorker:
-    def __init__(self, broker: Broker, pool: str, rewards: Mapping[str, RewardSettings], search: Sequence[str]) -> None:
-        """`search` lists the folders in which a reward's module may be, if it is not installed."""
-        self._broker, self._pool = broker, pool
+    def __init__(
+        self, config: Config, pool: Pool, broker: Broker, search: Sequence[str], *, inline: bool = False
+    ) -> None:
+        """`search` lists the folders in which a reward's module may be. `inline` runs rewards in this process."""
+        self._config, self._pool, self._broker = config, pool, broker
+        self._outages: asyncio.Queue[str] = asyncio.Queue(1)
+        self._scorer = Scorer(config, pool, broker, search, self._note_outage, inline)
+        takes_turns = pool.name in config.mode.taking_turns
+        self._turns = TurnTaker(broker, scoring_turn(pool.name), self._scorer.move) if takes_turns else None
         self._consumer = Consumer(broker, broker.keys.trajectories, pool_group(pool))
-        self._runners = [Runner(name, settings, search) for name, settings in rewards.items()]
+        self._gathered = Consumer(broker, broker.keys.groups(pool.name), pool_group(pool))
+        self._group_size = 1
         self.finished = 0
-        self._weights = {name: settings.weight for name, settings in rewards.items()}
 
-    async def load(self) -> None:
-        """Start a child for each reward. Raises InputError for the first that cannot be loaded."""
-        for outcome in await asyncio.gather(*(runner.start() for runner in self._runners), return_exceptions=True):
-            if outcome is not None:
-                raise outcome
+    async def start(self) -> None:
+        """Raises InputError if a reward cannot be loaded."""
+        await self._scorer.move(self._turns is None)
+        await self._scorer.start()
+        await self._broker.create_groups(self._broker.keys.scoring_groups(self._config.pools))
 
     async def serve(self, stop: asyncio.Event) -> None:
-        await race(consume(self._consumer, self, stop), *(runner.serve() for runner in self._runners))
+        handlers = [consume(self._consumer, Handler(self._room, _decode_one, self._score_singles, self._give_up), stop)]
+        if self._scorer.needs_group(Ticket(id="", kind="train", size=2)):
+            await self._broker.create_groups([(self._gathered.stream, self._gathered.group)])
+            handler = Handler(self._room_for_groups, decode_members, self._score_groups, self._give_up_group)
+            handlers.append(consume(self._gathered, handler, stop))
+        beside = [self._scorer.serve(), self._announce_outages(), *([self._turns.serve()] if self._turns else [])]
+        await race(together(*handlers), *beside)
 
     async def close(self) -> None:
-        await asyncio.gather(*(runner.close() for runner in self._runners))
+        await self._scorer.close()
 
-    def room(self, held: int) -> int:
-        capacity = min(runner.capacity for runner in self._runners)
+    def _room(self, held: int) -> int:
+        capacity = self._scorer.capacity
         return capacity - held if held <= capacity * 3 // 4 else 0
 
-    def decode(self, fields: Fields) -> Trajectory:
-        return decode(Trajectory, fields)
+    def _room_for_groups(self, held: int) -> int:
+        return max(1, self._scorer.capacity // self._group_size) - held if self._group_size > 1 else 1 - held
 
-    async def handle(self, batch: list[tuple[Entry, Trajectory]]) -> None:
-        fingerprint = self._fingerprint()
-        unfinished: dict[bytes, dict[str, Result]] = {}
-        all_finished = asyncio.Event()
-
-        def collect(entry: Entry, ticket: Ticket, name: str, result: Result) -> None:
-            unfinished[entry.id][name] = result
-            if len(unfinished[entry.id]) == len(self._runners):
-                score = combine(ticket, unfinished.pop(entry.id), self._weights, self._pool, fingerprint)
-                self._consumer.finish(entry.id, [self._output(score)])
-                self.finished += 1
-                if not unfinished:
-                    all_finished.set()
-
-        work = []
-        for entry, trajectory in batch:
-            if reason := _reason_not_to_score(trajectory):
-                self._consumer.finish(entry.id, self.give_up(trajectory.ticket, reason))
+    async def _score_singles(self, batch: list[tuple[Entry, list[Trajectory]]]) -> None:
+        groups: list[Scoring] = []
+        for entry, [trajectory] in batch:
+            if self._pool.shadow and trajectory.ticket.kind == "client":
+                self._consumer.finish(entry.id)
+            elif self._scorer.needs_group(trajectory.ticket):
+                self._consumer.finish(entry.id, [self._member(trajectory)])
             else:
-                unfinished[entry.id] = {}
-                work.append((entry, trajectory.ticket, pack(essentials(trajectory.sample))))
-        if work:
-            for runner in self._runners:
-                runner.submit([Call(sample, partial(collect, e, ticket, runner.name)) for e, ticket, sample in work])
-            await all_finished.wait()
+                groups.append([(trajectory, partial(self._finish_single, entry))])
+        await self._score(groups)
 
-    def give_up(self, ticket: Ticket, reason: str) -> list[Output]:
-        return [self._output(Score(ticket=ticket, pool=self._pool, status="failed", error=reason))]
+    async def _score_groups(self, batch: list[tuple[Entry, list[Trajectory]]]) -> None:
+        def finish(entry: Entry, size: int, score: Score) -> None:
+            self._gathered.finish(entry.id, [self._output(score, score.ticket.index)], parts=size)
 
-    def _output(self, score: Score) -> Output:
+        self._group_size = len(batch[-1][1])
+        await self._score([[(t, partial(finish, entry, len(members))) for t in members] for entry, members in batch])
+
+    async def _score(self, groups: list[Scoring]) -> None:
+        sound: list[Scoring] = [[] for _ in groups]
+        for group, kept in zip(groups, sound, strict=True):
+            for trajectory, done in group:
+                if reason := _reason_not_to_score(trajectory):
+                    done(self._scorer.failed(trajectory.ticket, reason))
+                else:
+                    kept.append((trajectory, done))
+        if any(sound):
+            async with self._turns.device() if self._turns else contextlib.nullcontext():
+                await self._scorer.score(sound)
+
+    def _finish_single(self, entry: Entry, score: Score) -> None:
+        self._consumer.finish(entry.id, [self._output(score)])
+
+    def _give_up(self, ticket: Ticket, reason: str) -> list[Output]:
+        if self._scorer.needs_group(ticket):
+            return [self._member(Trajectory.failed(ticket, reason))]
+        return [self._output(self._scorer.failed(ticket, reason))]
+
+    def _give_up_group(self, ticket: Ticket, reason: str) -> list[Output]:
+        tickets = (ticket.for_sample(index, ticket.policy_version) for index in range(ticket.size))
+        return [self._output(self._scorer.failed(sample, reason), sample.index) for sample in tickets]
+
+    def _member(self, trajectory: Trajectory) -> Output:
+        ticket = trajectory.ticket
+        member = Member(f"{ticket.group}/{ticket.round}", ticket.index, ticket.size)
+        return Output(
+            self._gathered.stream, as_member(replace(ticket, id=ticket.group, index=0), trajectory), member=member
+        )
+
+    def _output(self, score: Score, part: int = -1) -> Output:
         keys, ticket = self._broker.keys, score.ticket
-        return Output(keys.reply(ticket.reply) if ticket.kind == "client" else keys.scores, encode(score))
+        self.finished += 1
+        return Output(keys.reply(ticket.reply) if ticket.kind == "client" else keys.scores, encode(score), part)
 
-    def _fingerprint(self) -> str:
-        parts = [(r.name, r.digest, r.settings.use.rpartition(":")[2], r.settings.kwargs) for r in self._runners]
-        return hashlib.sha256(pack([parts, self._weights])).hexdigest()[:12]
+    def _note_outage(self, reason: str) -> None:
+        if self._outages.empty():
+            self._outages.put_nowait(reason)
+
+    async def _announce_outages(self) -> None:
+        """Say why work waits, in the log and to whoever looks into Redis."""
+        while True:
+            reason = await self._outages.get()
+            log.warning("%s", reason)
+            if not self._pool.shadow:
+                text = reason.encode(errors="backslashreplace")
+                await self._broker.call("SET", self._broker.keys.waiting, text, "EX", 3 * _OUTAGE_NOTICE_SECONDS)
+            await asyncio.sleep(_OUTAGE_NOTICE_SECONDS)
+
+
+def _decode_one(fields: Fields) -> list[Trajectory]:
+    return [decode(Trajectory, fields)]
 
 
 def _reason_not_to_score(trajectory: Trajectory) -> str | None:
     if trajectory.status == "failed":
-        return f"not generated: {trajectory.error}"
+        return f"no response to score: {trajectory.error}"
     if 0 < trajectory.ticket.deadline < time.time():
         return "its client's deadline had passed"
     return None

@@ -6,6 +6,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -14,6 +15,7 @@ import typer
 
 from infra.errors import ReportedError
 from infra.settings.load import load_config
+from infra.tasks import race
 from infra.terminal import printable, start_logging
 from rewardstream.launcher.readiness import announce_error, is_launched
 
@@ -31,6 +33,12 @@ Overrides = Annotated[
 ]
 Fresh = Annotated[
     bool, typer.Option("--fresh", help="Delete the run's results and its keys in Redis, and start again.")
+]
+Debug = Annotated[
+    bool, typer.Option("--debug", help="Run rewards in this process, with no time-out, so that breakpoint() works.")
+]
+Replica = Annotated[
+    int, typer.Option(metavar="N", min=0, help="Which of its `devices` this worker takes, in rotation.")
 ]
 
 
@@ -77,18 +85,20 @@ def producer(config: ConfigPath, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def agent_worker(config: ConfigPath, overrides: Overrides = None) -> None:
+def agent_worker(config: ConfigPath, overrides: Overrides = None, replica: Replica = 0) -> None:
     """Turn prompts into trajectories. Start as many as you like."""
     from rewardstream.roles import run_agent_worker
 
-    _execute("agent-worker", lambda stop: run_agent_worker(load_config(config, overrides or []), stop))
+    _execute("agent-worker", lambda stop: run_agent_worker(load_config(config, overrides or []), replica, stop))
 
 
 @app.command()
 def reward_worker(
     config: ConfigPath,
     overrides: Overrides = None,
-    pool: Annotated[str, typer.Option(help="The pool of rewards to serve.")] = "default",
+    pool: Annotated[str | None, typer.Option(metavar="NAME", help="The pool to serve, if there are several.")] = None,
+    replica: Replica = 0,
+    debug: Debug = False,
     search: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Score trajectories. Start as many as you like."""
@@ -96,7 +106,9 @@ def reward_worker(
 
     _execute(
         "reward-worker",
-        lambda stop: run_reward_worker(load_config(config, overrides or []), pool, search or config.parent, stop),
+        lambda stop: run_reward_worker(
+            load_config(config, overrides or []), pool, replica, search or config.parent, stop, debug=debug
+        ),
     )
 
 
@@ -125,11 +137,49 @@ def score(
         float, typer.Option(metavar="S", help="Give up when no score has come for this long, beyond the time-out.")
     ] = 120,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write here, not to standard output.")] = None,
+    debug: Debug = False,
 ) -> None:
     """Score a file of responses, and write one JSON line for each. Exits with 3 if some failed."""
     from rewardstream.score import ScoreJob
 
-    _execute("score", lambda stop: ScoreJob(file, reward or [], config, workers, timeout, patience, out).run(stop))
+    _execute(
+        "score", lambda stop: ScoreJob(file, reward or [], config, workers, timeout, patience, out, debug).run(stop)
+    )
+
+
+@app.command()
+def check(config: ConfigPath, overrides: Overrides = None, debug: Debug = False) -> None:
+    """Try the data, the rewards and their servers on a few rows. Exits with 1 if a reward fails."""
+    from rewardstream.check import check
+
+    _execute("check", lambda stop: check(load_config(config, overrides or []), stop, debug=debug))
+
+
+dead = typer.Typer(help="Entries that no worker could finish.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(dead, name="dead")
+
+
+@dead.command("list")
+def dead_list(config: ConfigPath, overrides: Overrides = None) -> None:
+    """Write one JSON line for each, with its id and the reason."""
+    from rewardstream.dead import list_dead, on_dead
+
+    _execute("dead", lambda stop: race(on_dead(load_config(config, overrides or []), list_dead), stop.wait()))
+
+
+@dead.command("retry")
+def dead_retry(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    ids: Annotated[
+        list[str] | None, typer.Option("--id", metavar="ID", help="Only this entry. May be repeated.")
+    ] = None,
+) -> None:
+    """Put them back on their streams."""
+    from rewardstream.dead import on_dead, retry_dead
+
+    retry = partial(retry_dead, ids=ids or [])
+    _execute("dead", lambda stop: race(on_dead(load_config(config, overrides or []), retry), stop.wait()))
 
 
 def _execute(name: str, command: Callable[[asyncio.Event], Awaitable[int | None]]) -> NoReturn:
@@ -149,8 +199,7 @@ def _execute(name: str, command: Callable[[asyncio.Event], Awaitable[int | None]
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
     except (ReportedError, OSError) as error:
-        if str(error):
-            announce_error(str(error))
+        announce_error(str(error))
         status = error.exit_status if isinstance(error, ReportedError) else 1
     except Exception:
         print(printable(traceback.format_exc()), end="", file=sys.stderr)

@@ -9,33 +9,39 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from infra.errors import InputError
+from infra.messages.types import DEFAULT_POOL
 from infra.settings.config import Config
 from infra.streams.broker import Broker
-from infra.streams.keys import DEFAULT_POOL, pool_group
 from infra.streams.progress import wait_until_done
 from infra.tasks import compute, race
 from reward_workers.builtins import NEED_GROUND_TRUTH
-from rewardstream.launcher.readiness import announce_ready
+from rewardstream.launcher.cores import device_environment
+from rewardstream.launcher.readiness import announce_ready, is_launched
 from rewardstream.launcher.server import find_redis
 
 if TYPE_CHECKING:
     from agent_workers.worker import AgentWorker
+    from producers.producer import Producer
 
 log = logging.getLogger(__name__)
 
 
-async def run_producer(config: Config, stop: asyncio.Event) -> None:
+def make_producer(config: Config) -> "Producer":
     from producers.producer import Producer
 
+    needing = [reward for reward in config.settings.rewards.values() if reward.use in NEED_GROUND_TRUTH]
+    return Producer(config, needs_ground_truth=any(not reward.data_sources for reward in needing))
+
+
+async def run_producer(config: Config, stop: asyncio.Event) -> None:
     config.require("model", "data", "trainer")
     # It needs a tokenizer only. Without torch to import, transformers starts in half the time and memory.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-    needs_ground_truth = any(reward.use in NEED_GROUND_TRUTH for reward in config.settings.rewards.values())
 
     async def serve() -> None:
-        producer = await compute(lambda: Producer(config, needs_ground_truth=needs_ground_truth))
-        await broker.create_groups(broker.keys.training_groups())
+        producer = await compute(make_producer, config)
+        await broker.create_groups(broker.keys.training_groups(config.pools))
         announce_ready()
         await race(producer.serve(broker), _until_done(config, broker))
 
@@ -43,8 +49,9 @@ async def run_producer(config: Config, stop: asyncio.Event) -> None:
         await race(serve(), stop.wait())
 
 
-async def run_agent_worker(config: Config, stop: asyncio.Event) -> None:
+async def run_agent_worker(config: Config, replica: int, stop: asyncio.Event) -> None:
     config.require("model", "trainer")
+    os.environ.update(device_environment(config.rollout.devices, replica))
     async with _connect(config) as broker:
 
         def load() -> "AgentWorker":
@@ -53,27 +60,33 @@ async def run_agent_worker(config: Config, stop: asyncio.Event) -> None:
             return AgentWorker(config, broker)
 
         loading = asyncio.ensure_future(compute(load))
-        await race(asyncio.gather(loading, broker.create_groups(broker.keys.training_groups())), stop.wait())
+        await race(
+            asyncio.gather(loading, broker.create_groups(broker.keys.training_groups(config.pools))), stop.wait()
+        )
         if not stop.is_set():
+            announce_ready()
             await _serve_until_done(loading.result().serve(stop), config, broker, stop)
 
 
-async def run_reward_worker(config: Config, pool: str, search: Path, stop: asyncio.Event) -> None:
+async def run_reward_worker(
+    config: Config, name: str | None, replica: int, search: Path, stop: asyncio.Event, *, debug: bool
+) -> None:
     """A reward's module may be installed, in the folder `search`, or in the working directory."""
     from reward_workers.worker import RewardWorker
 
     config.require("rewards")
-    if pool != DEFAULT_POOL:
-        raise InputError(f"--pool: there is no pool {pool!r}. All rewards are in the pool {DEFAULT_POOL!r}")
+    pools = {pool.name: pool for pool in config.pools}
+    if (pool := pools.get(name or (config.pools[0].name if len(pools) == 1 else DEFAULT_POOL))) is None:
+        raise InputError(f"--pool must be one of the config's pools: {', '.join(pools)}")
+    os.environ.update(device_environment(pool.settings.devices, replica))
 
     async def start() -> None:
-        await worker.load()
-        await broker.create_groups([(broker.keys.trajectories, pool_group(pool))])
+        await worker.start()
         announce_ready()
-        log.info("scoring with %s", ", ".join(config.rewards))
+        log.info("scoring with %s, in %s", ", ".join(pool.rewards), config.mode)
 
     async with _connect(config) as broker:
-        worker = RewardWorker(broker, pool, config.rewards, [str(search.absolute()), os.getcwd()])
+        worker = RewardWorker(config, pool, broker, [str(search.absolute()), os.getcwd()], inline=debug)
         try:
             await race(start(), stop.wait())
             if not stop.is_set():
@@ -87,6 +100,7 @@ async def run_trainer(config: Config, stop: asyncio.Event, *, fresh: bool) -> No
     from trainer.loop import train
 
     config.require("model", "data", "trainer")
+    os.environ.update(device_environment(config.trainer.devices, 0))
     async with _connect(config) as broker:
         await race(train(config, broker, fresh=fresh), stop.wait())
 
@@ -99,14 +113,16 @@ async def _serve_until_done(serving: Awaitable[None], config: Config, broker: Br
     """A worker ends by `stop` in any case, so that it drains."""
 
     async def stop_when_done() -> None:
-        if config.settings.trainer:
-            await _until_done(config, broker)
-            stop.set()
+        await _until_done(config, broker)
+        stop.set()
         await asyncio.Future()
 
     await race(serving, stop_when_done())
 
 
 async def _until_done(config: Config, broker: Broker) -> None:
+    """Never, without a trainer. Nor under the launcher, which takes an exit for a fault, and ends the roles itself."""
+    if config.settings.trainer is None or is_launched():
+        await asyncio.Future()
     await wait_until_done(broker, config.trainer.steps)
     log.info("the run has reached step %d", config.trainer.steps)

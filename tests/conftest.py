@@ -11,11 +11,13 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support.parts import missing
+from tests.support.parts import downloaded, missing
 from tests.support.processes import Commands, RedisServer
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
+
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many processes would compile our source again
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -84,10 +86,4 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_model():
-    from huggingface_hub import snapshot_download
-
-    try:
-        snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        missing(f"{REAL_MODEL} ({error})")
-    return REAL_MODEL
+    return downloaded(REAL_MODEL)

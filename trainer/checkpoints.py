@@ -29,7 +29,6 @@ def save_checkpoint(learner: Learner, output: OutputFolder, step: int) -> None:
 
 
 def load_checkpoint(learner: Learner, folder: Path) -> None:
-    """The optimizer gets its moments back, and keeps the settings of the config."""
     if (found := json.loads((folder / "checkpoint.json").read_text())["format"]) != FORMAT:
         raise InputError(f"{folder} has format {found}, and this release reads {FORMAT}. Upgrade rewardstream")
     load_weights(learner.model, folder)

@@ -2,89 +2,103 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 from infra.messages.codec import BadEntry, Fields, decode, encode
 from infra.messages.tokens import Tokens
 from infra.messages.types import Score, Ticket, Trajectory
 from infra.streams.broker import Broker
-from infra.streams.consume import consume
+from infra.streams.consume import Handler, consume
 from infra.streams.consumer import Consumer, Entry, Output
-from infra.streams.keys import DEFAULT_POOL, TRAINER
+from infra.streams.keys import TRAINER
+from infra.tasks import together
 from trainer.batch import Group
 from trainer.join import GroupKey, OpenGroup, key_of
 
 _ENTRIES_PER_READ = 512  # admission bounds how many there are in all
 
+Message = Trajectory | Score
+
 
 class Intake:
-    def __init__(self, broker: Broker, is_wanted: Callable[[Ticket], bool], rescore_through: bytes = b"0-0") -> None:
-        """A sample whose score has an entry id up to `rescore_through` is sent to be scored again."""
-        self._keys, self._is_wanted, self._rescore_through = broker.keys, is_wanted, _order(rescore_through)
+    def __init__(
+        self,
+        broker: Broker,
+        is_wanted: Callable[[Ticket], bool],
+        on_shadow: Callable[[Score], None],
+        rescore_through: bytes = b"0-0",
+    ) -> None:
+        """A group with a score whose entry id is up to `rescore_through` is sent to be scored again."""
+        self._keys, self._is_wanted, self._on_shadow = broker.keys, is_wanted, on_shadow
+        self._rescore_through = _order(rescore_through)
         self._trajectories = Consumer(broker, broker.keys.trajectories, TRAINER, sole=True)
         self._scores = Consumer(broker, broker.keys.scores, TRAINER, sole=True)
-        self._open: dict[GroupKey, OpenGroup] = {}
+        self.open: dict[GroupKey, OpenGroup] = {}
         self._arrival = asyncio.Event()
 
     async def serve(self, stop: asyncio.Event) -> None:
-        def failed_score(ticket: Ticket, reason: str) -> Score:
-            return Score(ticket=ticket, pool=DEFAULT_POOL, status="failed", error=reason)
+        async def add_all(batch: list[tuple[Entry, Message]]) -> None:
+            for entry, message in batch:
+                self._add(entry.id, message)
 
-        await asyncio.gather(
-            consume(self._trajectories, _Reader(_decode_trajectory, Trajectory.failed, self._add), stop),
-            consume(self._scores, _Reader(lambda fields: decode(Score, fields), failed_score, self._add), stop),
+        def handler(read: Callable[[Fields], Message], stand_in: Callable[[Ticket, str], Message]) -> Handler[Message]:
+            def give_up(ticket: Ticket, reason: str) -> list[Output]:
+                self._add(None, stand_in(ticket, reason))
+                return []
+
+            return Handler(lambda held: _ENTRIES_PER_READ, read, add_all, give_up)
+
+        await together(
+            consume(self._trajectories, handler(_decode_trajectory, Trajectory.failed), stop),
+            consume(self._scores, handler(partial(decode, Score), _failed_score), stop),
         )
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self._arrival.clear()
+            await self._arrival.wait()
 
     async def group(self, key: GroupKey) -> Group:
         """Wait until each sample of the group has its outcome."""
-        while key not in self._open or (group := self._open[key].joined()) is None:
-            self._arrival.clear()
-            await self._arrival.wait()
-        return group
+        await self.until(lambda: key in self.open and self.open[key].joined())
+        return self.open[key].joined() or []
 
     def acknowledge(self, groups: Iterable[Group]) -> None:
         """Let Redis forget these groups. `is_wanted` must already be false for them."""
         for group in groups:
-            done = self._open.pop(key_of(group[0].trajectory.ticket))
+            done = self.open.pop(key_of(group[0].trajectory.ticket))
             for entry_id in done.trajectory_entries:
                 self._trajectories.finish(entry_id)
             for entry_id in done.score_entries:
                 self._scores.finish(entry_id)
 
-    def _add(self, entry_id: bytes | None, message: Trajectory | Score) -> None:
+    def _add(self, entry_id: bytes | None, message: Message) -> None:
         ticket = message.ticket
-        if self._is_wanted(ticket):
-            group = self._open.setdefault(key_of(ticket), OpenGroup(ticket.size))
+        if isinstance(message, Score) and not message.pools:
+            self._on_shadow(message)
+        elif self._is_wanted(ticket):
+            group = self.open.setdefault(key_of(ticket), OpenGroup(ticket.size))
             group.add(entry_id, message)
-            self._rescore_if_due(group, ticket.index)
+            if isinstance(message, Score) and entry_id and _order(entry_id) <= self._rescore_through:
+                group.distrusted_rounds.add(ticket.round)
+            if group.distrusted_rounds:
+                self._rescore_if_due(group)
             self._arrival.set()
-        elif entry_id:
+            return
+        if entry_id:
             (self._scores if isinstance(message, Score) else self._trajectories).finish(entry_id)
 
-    def _rescore_if_due(self, group: OpenGroup, index: int) -> None:
-        score_id, _ = group.score_of(index) or (None, None)
-        if score_id and _order(score_id) <= self._rescore_through and (entry_id := group.trajectories[index][0]):
-            _, trajectory = group.trajectories.pop(index)
-            again = replace(trajectory, ticket=replace(trajectory.ticket, round=trajectory.ticket.round + 1))
-            self._trajectories.finish(entry_id, [Output(self._keys.trajectories, encode(again))])
-
-
-@dataclass(frozen=True)
-class _Reader:
-    decode: Callable[[Fields], Trajectory | Score]
-    stand_in: Callable[[Ticket, str], Trajectory | Score]
-    add: Callable[[bytes | None, Trajectory | Score], None]
-
-    def room(self, held: int) -> int:
-        return _ENTRIES_PER_READ
-
-    async def handle(self, batch: list[tuple[Entry, Trajectory | Score]]) -> None:
-        for entry, message in batch:
-            self.add(entry.id, message)
-
-    def give_up(self, ticket: Ticket, reason: str) -> list[Output]:
-        self.add(None, self.stand_in(ticket, reason))
-        return []
+    def _rescore_if_due(self, group: OpenGroup) -> None:
+        """A group goes through a new round whole, since a reward may need all of it."""
+        if not (joined := group.joined()) or joined[0].trajectory.ticket.round not in group.distrusted_rounds:
+            return
+        carrier = next((entry_id for entry_id, _ in group.trajectories.values() if entry_id), None)
+        if carrier is None:
+            return
+        again = [replace(t, ticket=replace(t.ticket, round=t.ticket.round + 1)) for t, _ in joined]
+        self._trajectories.finish(carrier, [Output(self._keys.trajectories, encode(t)) for t in again])
+        group.trajectories.clear()
 
 
 def _decode_trajectory(fields: Fields) -> Trajectory:
@@ -95,6 +109,10 @@ def _decode_trajectory(fields: Fields) -> Trajectory:
         except ValueError as error:
             raise BadEntry(str(error)) from error
     return trajectory
+
+
+def _failed_score(ticket: Ticket, reason: str) -> Score:
+    return Score(ticket=ticket, pool="unknown", status="failed", error=reason)
 
 
 def _order(entry_id: bytes) -> tuple[int, ...]:

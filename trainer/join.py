@@ -1,7 +1,9 @@
-"""Joining scores to trajectories, in whatever order they arrive."""
+"""Joining each pool's scores to trajectories, in whatever order they arrive."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from infra.messages.totals import add_pools
 from infra.messages.types import Score, Ticket, Trajectory
 from trainer.batch import Group, Scored
 
@@ -20,34 +22,47 @@ class OpenGroup:
     size: int
     trajectories: dict[int, tuple[bytes | None, Trajectory]] = field(default_factory=dict)
     """By the sample's index, in its latest round."""
-    scores: dict[tuple[int, int], tuple[bytes | None, Score]] = field(default_factory=dict)
-    """By the sample's index and the round."""
+    scores: dict[tuple[int, int], dict[str, Score]] = field(default_factory=dict)
+    """By the sample's index and the round, and then by pool."""
+    distrusted_rounds: set[int] = field(default_factory=set)
     trajectory_entries: list[bytes] = field(default_factory=list)
     score_entries: list[bytes] = field(default_factory=list)
 
     def add(self, entry_id: bytes | None, message: Trajectory | Score) -> None:
-        """The first to arrive counts. A stand-in for an unreadable entry has no id."""
+        """The first to arrive counts, unless it is a failure and was retried. A stand-in has no entry id."""
         index, round_ = message.ticket.index, message.ticket.round
         if isinstance(message, Score):
-            self.scores.setdefault((index, round_), (entry_id, message))
+            by_pool = self.scores.setdefault((index, round_), {})
+            if message.pool not in by_pool or by_pool[message.pool].status == "failed":
+                by_pool[message.pool] = message
         elif index not in self.trajectories or self.trajectories[index][1].ticket.round < round_:
             self.trajectories[index] = entry_id, message
         if entry_id:
             (self.score_entries if isinstance(message, Score) else self.trajectory_entries).append(entry_id)
 
-    def score_of(self, index: int) -> tuple[bytes | None, Score] | None:
-        if index not in self.trajectories:
-            return None
-        return self.scores.get((index, self.trajectories[index][1].ticket.round))
+    def is_generated(self) -> bool:
+        return all(index in self.trajectories for index in range(self.size))
+
+    def is_scored_by(self, pool: str) -> bool:
+        return all(any(score.pool == pool for score in self._scores_of(index)) for index in range(self.size))
 
     def joined(self) -> Group | None:
-        """The group, once each of its samples has a trajectory and a score."""
-        group = []
+        """The group, once each of its samples has a trajectory and a score of every pool."""
+        each = []
         for index in range(self.size):
-            if (found := self.score_of(index)) is None:
+            if not (scores := self._scores_of(index)) or len(scores) < min(score.pools for score in scores):
                 return None
-            trajectory, score = self.trajectories[index][1], found[1]
-            if trajectory.status == "failed" and score.status != "failed":
-                score = replace(score, status="failed", reward=None, error=trajectory.error)
-            group.append(Scored(trajectory, score))
-        return group
+            each.append((self.trajectories[index][1], scores))
+        return [Scored(trajectory, _total(trajectory, scores)) for trajectory, scores in each]
+
+    def _scores_of(self, index: int) -> Collection[Score]:
+        if index not in self.trajectories:
+            return ()
+        return self.scores.get((index, self.trajectories[index][1].ticket.round), {}).values()
+
+
+def _total(trajectory: Trajectory, scores: Collection[Score]) -> Score:
+    score = add_pools(scores)
+    if trajectory.status == "failed" and score.status != "failed":
+        return replace(score, status="failed", reward=None, error=trajectory.error)
+    return score

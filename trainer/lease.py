@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import logging
 import secrets
+from collections.abc import Iterable
 
 from infra.errors import InputError, RunError
 from infra.messages.codec import encode
 from infra.messages.types import Progress
+from infra.settings.pools import Pool
 from infra.streams.broker import Broker, counted
 
 log = logging.getLogger(__name__)
@@ -49,9 +51,9 @@ class Lease:
         if not await self._broker.script("append", [keys.progress, keys.state], args):
             raise _lost()
 
-    async def empty_redis(self) -> None:
+    async def empty_redis(self, pools: Iterable[Pool]) -> None:
         """Delete all that Redis holds of the run, and stay its trainer."""
-        await self._broker.call("DEL", *self._broker.keys.contents())
+        await self._broker.call("DEL", *self._broker.keys.contents(pools))
         await self._act("acquire")
 
     async def _act(self, action: str) -> int:

@@ -10,15 +10,23 @@ from infra.errors import RunError
 from infra.messages.types import Progress, Ticket
 from infra.output import OutputFolder, remove
 from infra.settings.config import Config
+from infra.settings.schema import TrainerSettings
+from infra.streams.agreement import publish_settings
 from infra.streams.broker import Broker
-from infra.tasks import compute, race
+from infra.streams.keys import TRAINER
+from infra.streams.turns import TRAIN, give_turn
+from infra.tasks import compute, race, together
 from trainer.batch import Group, make_batch
+from trainer.failures import Failures
 from trainer.intake import Intake
+from trainer.join import GroupKey
 from trainer.journal import Journal
 from trainer.lease import Lease
 from trainer.metrics import Line, MetricsFile, describe, eval_metrics, step_metrics, write_answers
 from trainer.record import Record, delete_results, open_record
 from trainer.schedule import admit_until, is_evaluated
+from trainer.shadows import Shadows
+from trainer.turns import lend_device
 
 if TYPE_CHECKING:
     from trainer.state import ModelState
@@ -31,7 +39,7 @@ async def train(config: Config, broker: Broker, *, fresh: bool = False) -> None:
     async with Lease(broker) as lease:
         if fresh:
             delete_results(OutputFolder(config.output))
-            await lease.empty_redis()
+            await lease.empty_redis(config.pools)
         record = await open_record(config, broker)
         await race(_Trainer(config, broker, lease, record).run(), lease.keep())
 
@@ -41,21 +49,27 @@ class _Trainer:
         self._config, self._settings, self._broker, self._lease = config, config.trainer, broker, lease
         self._record, self._output = record, OutputFolder(config.output)
         self._journal, self._metrics = Journal(self._output), MetricsFile(self._output)
+        self._failures = Failures(config.trainer.max_failed)
+        self._shadows = Shadows([pool.name for pool in config.pools if pool.shadow], self._output.shadow)
         self._step = self._journal.last_step()
 
     async def run(self) -> None:
         broker, keys = self._broker, self._broker.keys
         self._record.save(self._output)
-        await broker.create_groups(keys.training_groups())
+        await broker.create_groups(keys.training_groups(self._config.pools))
         await broker.call("HSET", keys.state, "id", self._record.id)
+        await publish_settings(broker, self._config)
         # If Redis has lost the producer's position, it lost the prompts in flight too, and they go out again.
         await broker.call("HSETNX", keys.state, "admitted", self._step * self._settings.groups_per_step)
         if self._record.finished != self._step or self._step < self._settings.steps:
+            # An earlier trainer's weights may be gone, so nobody is to use them while this one loads.
+            await self._lease.publish(Progress(policy_version=self._step))
             newest = await broker.call("XREVRANGE", keys.scores, "+", "-", "COUNT", 1) if self._record.rescore else []
-            self._intake = Intake(broker, self._is_wanted, newest[0][0] if newest else b"0-0")
+            self._intake = Intake(broker, self._is_wanted, self._shadows.add, newest[0][0] if newest else b"0-0")
             trained = asyncio.Event()
-            await asyncio.gather(self._train(trained), self._intake.serve(trained))
+            await together(self._train(trained), self._intake.serve(trained))
         await self._lease.publish(Progress(policy_version=self._step, phase="done"))
+        await broker.call("XGROUP", "DESTROY", keys.trajectories, TRAINER)  # or clients' samples would pile up
         remove(self._output.weights)
         log.info("finished at step %d. The model is in %s", self._step, self._output.final)
 
@@ -80,6 +94,8 @@ class _Trainer:
 
             return ModelState(self._config, checkpoint)
 
+        if self._config.mode.colocate:
+            await give_turn(self._broker, TRAIN)
         self._model = await compute(load)
         if self._step:
             log.warning(
@@ -87,28 +103,38 @@ class _Trainer:
             )
         for step in range(start + 1, self._step + 1):
             began = time.monotonic()
-            line = await self._learn(step, await compute(self._journal.read, step))
+            line = await self._learn(step, *await compute(self._journal.read, step, self._settings))
             if step not in self._metrics.trained:
                 self._report(line | {"time/step": time.monotonic() - began, "time/wait": 0.0})
 
     async def _take_step(self) -> None:
         began, step, size = time.monotonic(), self._step + 1, self._settings.groups_per_step
-        groups = [await self._intake.group(("train", step, n)) for n in range(self._step * size, step * size)]
+        groups = await self._collect([("train", step, number) for number in range(self._step * size, step * size)])
         waited = time.monotonic() - began
         await self._accept(f"step {step}", groups)
-        await compute(self._journal.write, step, groups)
+        await compute(self._journal.write, step, groups, self._settings)
         self._step = step
         self._intake.acknowledge(groups)
-        line = await self._learn(step, groups)
+        line = await self._learn(step, groups, self._settings)
         await self._publish()
+        line |= self._shadows.log(step, groups)
         self._report(line | {"time/step": time.monotonic() - began, "time/wait": waited})
         if step % self._settings.checkpoint_every == 0:
             await compute(self._model.save_checkpoint, step)
             self._journal.forget_through(step)
 
-    async def _learn(self, step: int, groups: Sequence[Group]) -> Line:
+    async def _collect(self, keys: Sequence[GroupKey]) -> list[Group]:
+        if self._config.mode.colocate:
+            await compute(self._model.move, False)
+            await lend_device(self._broker, self._intake, keys, self._config.mode.taking_turns)
+        return [await self._intake.group(key) for key in keys]
+
+    async def _learn(self, step: int, groups: Sequence[Group], settings: TrainerSettings) -> Line:
+        if self._config.mode.colocate:
+            await give_turn(self._broker, TRAIN)
+            await compute(self._model.move, True)
         batch = await compute(make_batch, groups)
-        update = await compute(self._model.update, batch)
+        update = await compute(self._model.update, batch, settings)
         if batch.groups and not update.changed:
             log.warning("step %d changed nothing, because its gradient is not finite", step)
         return step_metrics(step, groups, batch) | update.metrics
@@ -128,8 +154,8 @@ class _Trainer:
         if not self._is_evaluation_due():
             return
         step = self._step
-        total = (await self._intake.group(("eval", step, 0)))[0].trajectory.ticket.total
-        groups = [await self._intake.group(("eval", step, number)) for number in range(total)]
+        [[first]] = await self._collect([("eval", step, 0)])
+        groups = await self._collect([("eval", step, number) for number in range(first.trajectory.ticket.total)])
         await self._accept(f"the evaluation at step {step}", groups)
         await compute(write_answers, self._output, step, groups)
         self._report(eval_metrics(step, groups))
@@ -147,18 +173,11 @@ class _Trainer:
     async def _accept(self, what: str, groups: Sequence[Group]) -> None:
         """Stop if too many samples failed. They stay in Redis then, and the next trainer has them scored again."""
         await self._lease.confirm()
-        scores = [score for group in groups for _, score in group]
-        failed = [score for score in scores if score.status == "failed"]
-        too_many = len(failed) > self._settings.max_failed * len(scores)
-        if too_many != self._record.rescore:
-            self._note(rescore=too_many)
-        if not failed:
-            return
-        summary = f"{len(failed)} of the {len(scores)} samples of {what} failed. The first: {failed[0].error}"
-        if too_many:
-            advice = "That is more than trainer.max_failed. After the fix, the same command goes on from here."
-            raise RunError(f"{summary}\n{failed[0].traceback or ''}{advice}")
-        log.warning("%s", summary)
+        verdict = self._failures.judge(what, groups)
+        if (verdict is not None) != self._record.rescore:
+            self._note(rescore=verdict is not None)
+        if verdict is not None:
+            raise RunError(verdict)
 
     def _note(self, **changes: object) -> None:
         self._record = self._record.model_copy(update=changes)

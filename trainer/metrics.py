@@ -3,9 +3,11 @@
 import json
 import os
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from infra.messages.types import Score
 from infra.output import OutputFolder, atomically
 from trainer.batch import Batch, Group
 
@@ -18,6 +20,7 @@ def step_metrics(step: int, groups: Sequence[Group], batch: Batch) -> Line:
     return {
         "step": step,
         **_reward_means("reward", groups),
+        **_metric_means([score for _, score in samples]),
         "samples/trained": batch.samples,
         "samples/failed": sum(score.status == "failed" for _, score in samples),
         "samples/skipped": sum(score.status == "skipped" for _, score in samples),
@@ -40,6 +43,8 @@ def describe(line: Line) -> str:
     words = [f"{key} {'none' if value is None else format(value, '.3f')}" for key, value in means.items()]
     if failed := line.get("eval/failed") or line.get("samples/failed"):
         words.append(f"{failed} failed")
+    if skipped := line.get("samples/skipped"):
+        words.append(f"{skipped} skipped")
     return f"{title} {line['step']}: {', '.join(words)}"
 
 
@@ -88,6 +93,16 @@ def _reward_means(prefix: str, groups: Sequence[Group]) -> Line:
     names = dict.fromkeys(name for score in scores for name in score.rewards)
     each = {f"{prefix}/{name}": _mean(score.rewards.get(name) for score in scored) for name in names}
     return {f"{prefix}/mean": _mean(score.reward for score in scored), **each}
+
+
+def _metric_means(scores: Sequence[Score]) -> Line:
+    """A key's mean covers the samples that have it as a number."""
+    values = defaultdict(list)
+    for score in scores:
+        for key, value in score.metrics.items():
+            if isinstance(value, int | float) and abs(value) < 1e300:
+                values[key].append(value)
+    return {f"metrics/{key}": _mean(numbers) for key, numbers in values.items()}
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -1,7 +1,6 @@
 """`run.json`: which run an output folder holds. Its id is in Redis too, so the two cannot be mixed up."""
 
 import secrets
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
@@ -9,6 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 from infra.errors import InputError
 from infra.output import OutputFolder, atomically, remove
 from infra.settings.config import Config
+from infra.settings.fixed import fixed_settings
 from infra.streams.broker import Broker
 
 _START_AGAIN = "--fresh deletes the old run and starts again"
@@ -31,7 +31,7 @@ class Record(BaseModel):
 
 async def open_record(config: Config, broker: Broker) -> Record:
     """The record of the run in the output folder, or of a new one. Raises InputError if it cannot be resumed."""
-    output, fixed = OutputFolder(config.output), _fixed_settings(config)
+    output, fixed = OutputFolder(config.output), fixed_settings(config)
     check_is_ours(output)
     record = Record(fixed=fixed)
     if output.record.exists():
@@ -63,15 +63,3 @@ def delete_results(output: OutputFolder) -> None:
     check_is_ours(output)
     for path in (*output.results(), output.record):
         remove(path)
-
-
-def _fixed_settings(config: Config) -> dict[str, Any]:
-    name = Path(config.model.name)
-    sampling = ("group_size", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    return {
-        "model.name": name.name if name.is_dir() else config.model.name,  # a folder may move
-        "seed": config.seed,
-        "data.shuffle": config.data.shuffle,
-        "trainer.groups_per_step": config.trainer.groups_per_step,
-        "trainer.max_staleness": config.trainer.max_staleness,
-    } | {f"rollout.{key}": getattr(config.rollout, key) for key in sampling}

@@ -8,10 +8,11 @@ import torch
 from transformers import AutoTokenizer
 
 from infra.models.chat import from_pretrained
-from infra.models.loading import best_device, load_model
+from infra.models.loading import CPU, best_device, load_model, move_model
 from infra.models.weights import save_weights
 from infra.output import OutputFolder, atomically, remove
 from infra.settings.config import Config
+from infra.settings.schema import TrainerSettings
 from trainer.batch import Batch
 from trainer.checkpoints import load_checkpoint, save_checkpoint, save_final
 from trainer.learner import Learner, Update
@@ -22,17 +23,26 @@ log = logging.getLogger(__name__)
 class ModelState:
     def __init__(self, config: Config, checkpoint: Path | None) -> None:
         self._name, self._output, device = config.model.name, OutputFolder(config.output), best_device()
-        self._learner = Learner(load_model(self._name, device, torch.float32), config.rollout, config.trainer)
+        self._learner = Learner(
+            load_model(self._name, device, torch.float32), config.rollout, config.trainer.micro_batch_tokens
+        )
         if checkpoint:
             load_checkpoint(self._learner, checkpoint)
         self._token: str | None = None
         log.info("training %s on %s", self._name, device)
 
-    def update(self, batch: Batch) -> Update:
-        update = self._learner.update(batch)
+    def update(self, batch: Batch, settings: TrainerSettings) -> Update:
+        update = self._learner.update(batch, settings)
         if update.changed:
             self._token = None
         return update
+
+    def move(self, on_device: bool) -> None:
+        """Put the weights and the optimizer's state on the device, or take them off it."""
+        device = best_device() if on_device else CPU
+        for moments in self._learner.optimizer.state.values():
+            moments.update({name: tensor.to(device) for name, tensor in moments.items()})
+        move_model(self._learner.model, device)
 
     def write_weights(self, version: int) -> str:
         """Write the weights for samplers, unless they are there already, and return their token."""

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from infra.messages.sample import essentials
 from infra.messages.types import Progress, Prompt, Score, Ticket, Trajectory
-from infra.messages.values import MAX_BYTES, TOO_LARGE, pack, unpack
+from infra.messages.values import MAX_BYTES, TOO_LARGE, pack, unpack, unpacker
 
 SCHEMA_VERSION = b"1"
 
@@ -19,7 +19,7 @@ M = TypeVar("M", Ticket, Prompt, Trajectory, Score, Progress)
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {
     kind: TypeAdapter(kind) for kind in (Ticket, Prompt, Trajectory, Score, Progress)
 }
-_BINARY = (b"body", b"tokens")
+_BINARY = (b"body", b"tokens", b"members")
 _ALWAYS_SHOWN = {"id", "kind", "policy_version"}
 _TICKET_DEFAULTS = [(f.name, None if f.name in _ALWAYS_SHOWN else f.default) for f in dataclasses.fields(Ticket)]
 
@@ -31,8 +31,7 @@ class BadEntry(ValueError):
 def encode(message: Message) -> dict[bytes, bytes]:
     if isinstance(message, Progress):
         return _text_fields(dataclasses.asdict(message))
-    ticket = message.ticket
-    text = {name: value for name, default in _TICKET_DEFAULTS if (value := getattr(ticket, name)) != default}
+    text = _ticket_values(message.ticket)
     body: dict[str, Any]
     match message:
         case Prompt():
@@ -42,7 +41,7 @@ def encode(message: Message) -> dict[bytes, bytes]:
             body = {"sample": essentials(message.sample), "error": message.error}
         case Score():
             text.update(pool=message.pool, fingerprint=message.fingerprint, status=message.status)
-            text.update(reward=message.reward)
+            text.update(reward=message.reward, pools=None if message.pools == 1 else message.pools)
             body = {name: getattr(message, name) for name in ("rewards", "metrics", "error", "traceback")}
     fields = _text_fields(text)
     fields[b"body"] = pack(body)
@@ -65,6 +64,28 @@ def salvage_ticket(fields: Fields) -> Ticket | None:
         return _validate(Ticket, fields)
     except BadEntry:
         return None
+
+
+def as_member(group: Ticket, trajectory: Trajectory) -> dict[bytes, bytes]:
+    """A trajectory as part of an entry that holds its whole group."""
+    return _text_fields(_ticket_values(group)) | {b"members": pack(encode(trajectory))}
+
+
+def decode_members(fields: Fields) -> list[Trajectory]:
+    """Raises BadEntry."""
+    size, members = decode(Ticket, fields).size, unpacker(max_buffer_size=0)
+    try:
+        members.feed(fields[b"members"])
+        trajectories = [decode(Trajectory, member) for member in members]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise BadEntry(f"the group's members cannot be read: {error!r:.200}") from error
+    if [trajectory.ticket.index for trajectory in trajectories] != list(range(size)):
+        raise BadEntry(f"the group does not have its {size} members")
+    return trajectories
+
+
+def _ticket_values(ticket: Ticket) -> dict[str, Any]:
+    return {name: value for name, default in _TICKET_DEFAULTS if (value := getattr(ticket, name)) != default}
 
 
 def _text_fields(values: dict[str, Any]) -> dict[bytes, bytes]:

@@ -8,6 +8,7 @@ from pydantic import Field, FiniteFloat, NonNegativeInt
 from infra.messages.sample import Chat, Sample
 
 MAX_GROUP_SIZE = 4096
+DEFAULT_POOL = "default"
 
 Kind = Literal["train", "eval", "client"]
 Status = Literal["scored", "failed", "skipped"]
@@ -80,6 +81,8 @@ class Score:
 
     ticket: Ticket
     pool: str
+    pools: NonNegativeInt = 1
+    """How many pools' scores add up to the sample's. A shadow pool's score says 0."""
     fingerprint: str = ""
     """Of the code, arguments and weights of the pool's rewards."""
     status: Status

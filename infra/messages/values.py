@@ -42,6 +42,8 @@ def is_too_deep(value: Any) -> bool:
 def _substitute(value: Any) -> Any:
     if isinstance(value, int):
         return msgpack.ExtType(_BIG_INTEGER, str(value).encode())
+    if hasattr(value, "tolist"):  # NumPy's and torch's numbers and arrays
+        return value.tolist()
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, decimal.Decimal | datetime.timedelta | uuid.UUID):

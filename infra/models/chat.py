@@ -1,5 +1,6 @@
 """From a prompt to token ids. This needs no torch, so the producer can measure prompts with it."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,14 @@ from infra.messages.sample import Chat, as_chat, is_prefilled
 from infra.settings.schema import RolloutSettings
 
 
-def from_pretrained(loader: Any, name: str, **options: Any) -> Any:
+def from_pretrained(loader: Any, name: str, key: str = "model.name", **options: Any) -> Any:
     transformers.logging.disable_progress_bar()
+    if name.startswith((".", "/", "~")) and not os.path.isdir(name):
+        raise InputError(f"{key}: cannot load {name}: there is no such folder")
     try:
         return loader.from_pretrained(name, **options)
     except (OSError, ValueError) as error:
-        raise InputError(f"model.name: cannot load {name}: {str(error).strip().splitlines()[0]}") from error
+        raise InputError(f"{key}: cannot load {name}: {str(error).strip().splitlines()[0]}") from error
 
 
 class PromptEncoder:

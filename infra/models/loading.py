@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM
 
 from infra.models.chat import from_pretrained
 
+CPU = torch.device("cpu")
+
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -20,6 +22,13 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     """Dropout stays off in training too, or the trainer would not see the policy that was sampled."""
     return from_pretrained(AutoModelForCausalLM, name, dtype=dtype).to(device).eval()
+
+
+def move_model(model: Any, device: torch.device) -> None:
+    """When it leaves a GPU, its memory goes back to the driver, so that another process can have it."""
+    model.to(device)
+    if device.type == "cpu" and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def attends_to_everything(model: Any, length: int) -> bool:

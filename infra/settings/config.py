@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from infra.errors import InputError
+from infra.settings.pools import choose_mode, pools_of
 from infra.settings.schema import DataSettings, ModelSettings, RewardSettings, Settings, TrainerSettings
 
 
@@ -14,6 +15,8 @@ class Config:
         self.settings, self.path = settings, path
         self.run, self.seed, self.redis = settings.run, settings.seed, settings.redis
         self.rollout, self.scoring = settings.rollout, settings.scoring
+        self.pools = pools_of(settings)
+        self.mode = choose_mode(settings, self.pools)
         self.output = settings.output or path.absolute().parent / "runs" / settings.run
 
     @property
@@ -30,7 +33,9 @@ class Config:
 
     @property
     def trainer(self) -> TrainerSettings:
-        return self.settings.trainer or self._missing("trainer: {steps: N}")
+        """Roles that take turns cannot run ahead of each other."""
+        trainer = self.settings.trainer or self._missing("trainer: {steps: N}")
+        return trainer.model_copy(update={"max_staleness": 0}) if self.mode.colocate else trainer
 
     def require(self, *sections: str) -> None:
         for section in sections:

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -27,7 +27,7 @@ _YAML_VALUE = re.compile(
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """`overrides` are `key.path=value`. Raises InputError, which names the key and where it was given."""
     text = _read(path)
-    from_file = _parse(text, str(path))
+    from_file = _parse(text, str(path)) or {}
     if not isinstance(from_file, dict):
         raise InputError(f"{path}: expected lines of `key: value`, such as `run: my-run`")
     from_file = _anchored({str(k): v for k, v in from_file.items() if v is not None}, path.absolute().parent)
@@ -44,12 +44,29 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     except SettingsError as error:
         raise InputError(f"a {ENV_PREFIX} variable is not valid JSON: {error}") from error
     except ValidationError as error:
-        # A misspelt key also makes the right one missing. The misspelling is the cause.
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        key = [str(part) for part in first["loc"]]
-        raise InputError(
-            f"{_origin(key, overrides, path, text)}: {_explain(key, first['type'], first['msg'])}"
-        ) from None
+        key, problem = _first_problem(error)
+        raise InputError(f"{_origin(key, overrides, path, text)}: {problem}") from None
+
+
+def settings_of(values: Mapping[str, Any]) -> Settings:
+    """Settings from a program, which the environment does not change."""
+
+    class Given(Settings):
+        @classmethod
+        def settings_customise_sources(cls, *_: Any, **__: Any) -> tuple[PydanticBaseSettingsSource, ...]:
+            return (InitSettingsSource(cls, dict(values)),)
+
+    try:
+        return Given()
+    except ValidationError as error:
+        raise InputError(_first_problem(error)[1]) from None
+
+
+def _first_problem(error: ValidationError) -> tuple[list[str], str]:
+    """Its key and its explanation. A misspelt key also makes the right one missing, and is the cause."""
+    first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    key = [str(part) for part in first["loc"]]
+    return key, _explain(key, first["type"], first["msg"])
 
 
 def _read(path: Path) -> str:
@@ -87,20 +104,32 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
             return {**value, "file": anchor(value["file"])}
         return str(folder / os.path.expanduser(value)) if isinstance(value, str) and value else value
 
+    def anchor_code(holder: Any, key: str) -> None:
+        if isinstance(holder, dict) and ".py:" in str(holder.get(key)):
+            holder[key] = anchor(holder[key])
+
+    def anchor_model(holder: Any, key: str) -> None:
+        name = holder.get(key) if isinstance(holder, dict) else None
+        if isinstance(name, str) and (name.startswith((".", "~")) or os.path.isdir(anchor(name))):
+            holder[key] = anchor(name)
+
     def section(name: str) -> dict[Any, Any]:
         return values[name] if isinstance(values.get(name), dict) else {}
 
     for holder, key in ((values, "output"), (section("data"), "train"), (section("data"), "eval")):
         if key in holder:
             holder[key] = anchor(holder[key])
-    name = section("model").get("name")
-    if isinstance(name, str) and (name.startswith((".", "~")) or os.path.isdir(anchor(name))):
-        section("model")["name"] = anchor(name)
+    anchor_model(section("model"), "name")
+    pools = section("scoring").get("pools")
+    for pool in (section("scoring"), *(pools.values() if isinstance(pools, dict) else ())):
+        anchor_code(pool, "manager")
     for name, reward in section("rewards").items():
-        reward = {"use": reward} if isinstance(reward, str) else reward
-        if isinstance(reward, dict) and ".py:" in str(reward.get("use")):
-            reward = {**reward, "use": anchor(reward["use"])}
-        section("rewards")[name] = reward
+        reward = section("rewards")[name] = {"use": reward} if isinstance(reward, str) else reward
+        anchor_code(reward, "use")
+        if isinstance(reward, dict):
+            anchor_model(reward.get("server"), "model")
+            anchor_model(reward.get("server"), "tokenizer")
+            anchor_model(reward.get("kwargs") if reward.get("use") == "model" else None, "name")
     return values
 
 

@@ -3,10 +3,19 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from infra.messages.types import MAX_GROUP_SIZE
+from infra.messages.types import DEFAULT_POOL, MAX_GROUP_SIZE
 
 ENV_PREFIX = "REWARDSTREAM_"
 RESERVED_REWARD_NAMES = frozenset({"mean", "failed"})
@@ -76,7 +85,12 @@ class DataSettings(Section):
     overlong: Literal["skip", "error"] = "skip"
 
 
+Devices = Annotated[list[Annotated[Integer, Field(ge=0)] | Literal["cpu"]], BeforeValidator(_as_list)]
+Name = Annotated[str, Field(pattern=r"^[\w][\w.-]*$")]
+
+
 class RolloutSettings(Section):
+    devices: Devices = []
     backend: Literal["transformers"] = "transformers"
     workers: Integer = Field(default=1, ge=1)
     group_size: Integer = Field(default=8, ge=2, le=MAX_GROUP_SIZE)
@@ -91,25 +105,83 @@ class RolloutSettings(Section):
     system_prompt: Text | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _leave_ours_alone(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if ours := sorted({"tokenize", "add_generation_prompt", "continue_final_message"}.intersection(kwargs)):
+            raise ValueError(f"{ours[0]} follows from each prompt, and cannot be set")
+        return kwargs
+
+
+class ServerSettings(Section):
+    """Replicas of one model behind an OpenAI-compatible or vLLM API."""
+
+    model: Text
+    urls: Annotated[list[Annotated[str, Field(pattern=r"^https?://[^/@]+(/|$)")]], BeforeValidator(_as_list)] = []
+    replicas: Integer = Field(default=0, ge=0)
+    devices: Devices = []
+    command: list[str] = ["vllm", "serve"]
+    args: list[str] = []
+    tokenizer: Text | None = None
+    router: Literal["naive"] = "naive"
+    api_key_env: Text | None = None
+    requests_per_minute: Number | None = Field(default=None, gt=0)
+    tokens_per_minute: Number | None = Field(default=None, gt=0)
+    concurrency: Integer | None = Field(default=None, ge=1)
+
+    @model_validator(mode="after")
+    def _is_somewhere(self) -> "ServerSettings":
+        if not self.urls and not self.replicas:
+            raise ValueError("expected `urls` of running servers, or a number of `replicas` to launch")
+        return self
+
 
 class RewardSettings(Section):
     use: Text
     weight: Number = 1.0
     timeout: Number = Field(default=30.0, gt=0)
     kwargs: dict[str, Any] = {}
+    data_sources: Annotated[list[str], BeforeValidator(_as_list)] = []
+    scope: Literal["sample", "group"] | None = None
+    processes: Integer = Field(default=1, ge=1)
+    concurrency: Integer = Field(default=256, ge=1)
+    batch_size: Integer = Field(default=128, ge=1)
+    memory_mb: Integer | None = Field(default=None, ge=1)
+    cache: bool = False
+    pool: Name = DEFAULT_POOL
+    server: ServerSettings | None = None
+
+    @property
+    def runs_a_model(self) -> bool:
+        """In the reward worker itself, and so on its device."""
+        return self.use == "model" and self.server is None
 
 
 Reward = Annotated[RewardSettings, BeforeValidator(lambda value: {"use": value} if isinstance(value, str) else value)]
 
 
-class ScoringSettings(Section):
+class _PoolKeys(Section):
     workers: Integer = Field(default=1, ge=1)
-    mode: Literal["auto", "stream"] = "auto"
-    manager: Literal["weighted"] = "weighted"
+    devices: Devices = []
+    manager: Text = "weighted"
+    manager_kwargs: dict[str, Any] = {}
+
+
+class PoolSettings(_PoolKeys):
+    shadow: bool = False
+
+
+class ScoringSettings(_PoolKeys):
+    """The keys that it shares with a pool are the default pool's."""
+
+    mode: Literal["auto", "stream", "colocate"] = "auto"
+    pools: dict[Name, PoolSettings] = {}
+    cache_size: Integer = Field(default=100_000, ge=1)
 
 
 class TrainerSettings(Section):
     steps: Integer = Field(ge=1)
+    devices: Devices = Field(default=[], max_length=1)
     groups_per_step: Integer = Field(default=8, ge=1)
     learning_rate: Number = Field(default=1e-6, ge=0)
     weight_decay: Number = Field(default=0.0, ge=0)

@@ -21,6 +21,7 @@ from infra.streams.keys import Keys
 log = logging.getLogger(__name__)
 
 _OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.OutOfMemoryError, exceptions.ReadOnlyError)
+_FIRST_DELAY, _LONGEST_DELAY = 0.05, 1.0
 _OUTAGE_REPLIES = ("MISCONF", "BUSY ")  # it cannot write to its disk; a script is running
 
 
@@ -32,11 +33,13 @@ class Broker:
         self.url, self.lease = url, lease
         self.outage: str | None = None
         """Why calls are waiting, if they are."""
+        self._outage_logged = False
         self.last_outage = -float("inf")
         """The monotonic time at which a call last failed."""
         try:
             self._redis = Redis.from_url(url, protocol=2, socket_timeout=30, retry=Retry(NoBackoff(), 0))
-        except ValueError as error:
+            self._redis.connection_pool.make_connection()  # only this checks the options in the URL
+        except (TypeError, ValueError) as error:
             raise InputError("redis.url is not a URL such as redis://HOST:PORT/0 or unix:///PATH") from error
         self._redis.response_callbacks.clear()
         options = self._redis.connection_pool.connection_kwargs
@@ -51,24 +54,28 @@ class Broker:
         await self._redis.aclose()
 
     async def call(self, *command: Any) -> Any:
-        delay = 0.05
+        delay = _FIRST_DELAY
         while True:
             try:
                 reply = await self._send(command)
             except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
                 raise InputError(f"Redis at {self.address} refused the user or password of redis.url") from error
             except exceptions.RedisError as error:
+                if "DB index" in str(error):
+                    raise InputError(f"redis.url: Redis at {self.address} has no database of that number") from error
                 if not isinstance(error, _OUTAGES) and not str(error).startswith(_OUTAGE_REPLIES):
                     raise
-                if self.outage is None:
+                if delay == _LONGEST_DELAY and not self._outage_logged:
+                    self._outage_logged = True
                     log.warning("waiting for Redis at %s: %s", self.address, error)
                 self.outage, self.last_outage = str(error), time.monotonic()
                 await asyncio.sleep(delay)
-                delay = min(2 * delay, 1.0)
+                delay = min(2 * delay, _LONGEST_DELAY)
             else:
-                if delay > 0.05 and self.outage is not None:
-                    log.warning("Redis at %s is back", self.address)
-                    self.outage = None
+                if delay > _FIRST_DELAY:
+                    if self._outage_logged:
+                        log.warning("Redis at %s is back", self.address)
+                    self.outage, self._outage_logged = None, False
                 return reply
 
     async def _send(self, command: Sequence[Any]) -> Any:

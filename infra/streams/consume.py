@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from infra.messages.codec import BadEntry, Fields, salvage_ticket
 from infra.messages.types import Ticket
@@ -17,18 +19,16 @@ DRAIN_SECONDS = 3.0
 T = TypeVar("T")
 
 
-class Handler(Protocol[T]):
-    def room(self, held: int) -> int:
-        """How many more entries to take while `held` are unfinished. At least 1 when none are."""
-
-    def decode(self, fields: Fields) -> T:
-        """Raises BadEntry."""
-
-    async def handle(self, batch: list[tuple[Entry, T]]) -> None:
-        """Work on the entries, and have the consumer finish each. Several calls may run at once."""
-
-    def give_up(self, ticket: Ticket, reason: str) -> list[Output]:
-        """What to publish for an entry that goes to `dead`, so that nobody waits for its samples."""
+@dataclass(frozen=True)
+class Handler(Generic[T]):
+    room: Callable[[int], int]
+    """How many more entries to take while so many are unfinished. At least 1 when none are."""
+    decode: Callable[[Fields], T]
+    """Raises BadEntry."""
+    handle: Callable[[list[tuple[Entry, T]]], Coroutine[Any, Any, None]]
+    """Works on the entries, and has the consumer finish each. Several calls may run at once."""
+    give_up: Callable[[Ticket, str], list[Output]]
+    """What to publish for an entry that goes to `dead`, so that nobody waits for its samples."""
 
 
 async def consume(consumer: Consumer, handler: Handler[T], stop: asyncio.Event) -> None:

@@ -14,6 +14,7 @@ from redis.exceptions import ResponseError
 
 from infra.messages.codec import Fields
 from infra.streams.broker import Broker, as_dict, counted, entries_of
+from infra.streams.keys import SHADOW
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +37,24 @@ class Entry:
     """The parts that earlier holders have published."""
 
 
+class Member(NamedTuple):
+    """Makes an output one member of an entry, which is published when all its members are there.
+
+    The members' last fields are joined, in order, to make the entry's field `members`.
+    """
+
+    of: str
+    place: int
+    size: int
+
+
 class Output(NamedTuple):
     """An entry to publish. With a `part`, it is one of several results of its input, each published once."""
 
     stream: str
     fields: Fields
     part: int = -1
+    member: Member | None = None
 
 
 class Consumer:
@@ -71,7 +84,9 @@ class Consumer:
         """
         keys = [self.stream, self.broker.keys.parts(self.stream), self.broker.keys.dead]
         shared = -1 if self.sole else SHARED_DELIVERIES
-        args = [self.group, self.name, self._expiry_ms, count, shared, int(2000 * self.broker.lease), *self.held]
+        is_shadow = self.group.startswith(SHADOW)
+        args = [self.group, self.name, self._expiry_ms, count, shared, int(2000 * self.broker.lease), int(is_shadow)]
+        args += self.held
         claimed, deleted, suspect = await self._in_group(self.broker.script("reclaim", keys, args)) or ([], [], 0)
         for entry_id in deleted:
             log.warning("entry %s of %s was deleted before it was finished", entry_id.decode(), self.stream)
@@ -122,14 +137,15 @@ class Consumer:
     async def _flush(self) -> None:
         run = self.broker.keys
         while batch := self._outbox[:_FINISHES_PER_CALL]:
-            lasting = [self.stream, run.parts(self.stream), run.trajectories, run.scores, run.dead]
-            keys = [*lasting, *{output.stream for *_, outputs in batch for output in outputs}.difference(lasting)]
-            places = {key: place for place, key in enumerate(keys, 1)}
-            args: list[Any] = [self.group, len(lasting), _REPLY_TTL_MS]
+            places = {self.stream: 1, run.parts(self.stream): 2}
+            args: list[Any] = [self.group, run.reply(""), _REPLY_TTL_MS, SHADOW]
             for entry_id, parts, outputs in batch:
                 args += (entry_id, parts, len(outputs))
-                for output in outputs:
-                    args += (output.part, places[output.stream], *counted(output.fields))
+                for stream, fields, part, member in outputs:
+                    args += (part, places.setdefault(stream, len(places) + 1))
+                    args += (places.setdefault(run.parts(stream), len(places) + 1), *member) if member else (0,)
+                    args += counted(fields)
+            keys = list(places)
             settled = await self._in_group(self.broker.script("finish", keys, args))
             del self._outbox[: len(batch)]
             self.held.difference_update((entry_id for entry_id, *_ in batch) if settled is None else settled)

@@ -1,12 +1,17 @@
 """Every key and consumer group. The braces are literal: they keep a run on one Redis Cluster slot."""
 
+from collections.abc import Iterable
+
+from infra.settings.pools import Pool
+
 AGENTS = "agents"
 TRAINER = "trainer"
-DEFAULT_POOL = "default"
+SHADOW = "shadow:"
 
 
-def pool_group(pool: str) -> str:
-    return f"pool:{pool}"
+def pool_group(pool: Pool) -> str:
+    """Trimming passes over groups whose name starts with SHADOW."""
+    return (SHADOW if pool.shadow else "pool:") + pool.name
 
 
 class Keys:
@@ -19,25 +24,41 @@ class Keys:
         self.progress = self._prefix + "progress"
         self.state = self._prefix + "state"
         self.lease = self._prefix + "lease"
+        self.turns = self._prefix + "turns"
+        self.holders = self._prefix + "holders"
+        self.waiting = self._prefix + "waiting"
+        self.cache = self._prefix + "cache"
+        self.cache_order = self._prefix + "cache:order"
 
     @staticmethod
     def parts(stream: str) -> str:
-        """The hash that says which results of a stream's half-done entries have been published."""
+        """The hash that says what exists so far of entries that are made or finished in parts."""
         return f"{stream}:parts"
 
     def reply(self, client: str) -> str:
         return f"{self._prefix}reply:{client}"
 
-    def contents(self) -> list[str]:
-        """What starting afresh deletes. The lease is its holder's, and reply streams expire."""
-        streams = [self.prompts, self.trajectories, self.scores, self.dead, self.progress]
-        return [*streams, self.parts(self.prompts), self.state]
+    def is_ours(self, key: str) -> bool:
+        return key.startswith(self._prefix)
 
-    def training_groups(self) -> list[tuple[str, str]]:
-        """Each stream and group of a run that trains. All must exist before the first prompt is trimmed."""
-        return [
-            (self.prompts, AGENTS),
-            (self.trajectories, pool_group(DEFAULT_POOL)),
-            (self.trajectories, TRAINER),
-            (self.scores, TRAINER),
-        ]
+    def groups(self, pool: str) -> str:
+        """The stream of whole groups, for a pool with a reward that scores groups."""
+        return f"{self._prefix}groups:{pool}"
+
+    def quota(self, server: str) -> list[str]:
+        """The hash with the times at which a server's limits next allow a request, and the requests in flight."""
+        return [f"{self._prefix}quota:{server}", f"{self._prefix}quota:{server}:requests"]
+
+    def contents(self, pools: Iterable[Pool]) -> list[str]:
+        """What starting afresh deletes. The lease is its holder's, the cache stays valid, and the rest expires."""
+        divided = [self.prompts, *(self.groups(pool.name) for pool in pools)]
+        others = [self.trajectories, self.scores, self.dead, self.progress, self.state, self.turns, self.holders]
+        return [*divided, *map(self.parts, divided), *others]
+
+    def scoring_groups(self, pools: Iterable[Pool]) -> list[tuple[str, str]]:
+        """Each pool's stream and group. All must exist before an entry is trimmed, or one would miss it."""
+        return [(self.trajectories, pool_group(pool)) for pool in pools]
+
+    def training_groups(self, pools: Iterable[Pool]) -> list[tuple[str, str]]:
+        trainers = [(self.trajectories, TRAINER), (self.scores, TRAINER)]
+        return [(self.prompts, AGENTS), *trainers, *self.scoring_groups(pools)]

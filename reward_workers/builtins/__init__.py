@@ -2,9 +2,13 @@
 
 BUILTINS = {
     "math": "reward_workers.builtins.maths:math",
+    "code": "reward_workers.builtins.code:Code",
     "exact": "reward_workers.builtins.text:Exact",
     "regex": "reward_workers.builtins.text:Regex",
     "length": "reward_workers.builtins.text:Length",
+    "model": "reward_workers.models.local:LocalModel",
+    "judge": "reward_workers.builtins.judge:Judge",
 }
+WITH_A_SERVER = {**BUILTINS, "model": "reward_workers.models.served:ServedModel"}
 
-NEED_GROUND_TRUTH = frozenset({"math", "exact"})
+NEED_GROUND_TRUTH = frozenset({"math", "code", "exact"})

@@ -17,18 +17,35 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_MARKED = re.compile(r"(?<!#)####(?!#)\s*([^\n]*)")
-_NUMBERED_HEADING = re.compile(r"\**(step |part |case )?\d+[.:)]\** +\S", re.IGNORECASE)
+_MARK = re.compile(r"(?<!#)####(?!#)\s*")
+_HEADING = re.compile(r"\**(\d+[.:)]\** +\S|(?!(the |final )*answer)[a-z]{3}.*\n\s*\S)", re.IGNORECASE)
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}(?![A-Za-z(])")
+_WORDS = re.compile(r"([^\W\d_]{3,}( [^\W\d_]+)*|no|on)\.?", re.IGNORECASE)
+_E_NOTATION = re.compile(r"(?<![\w.])\d{1,20}(\.\d{1,20})?[eE][-+]?\d{1,2}(?!\w|\.\d)")
+_GROUPING_SPACE = re.compile(r"(?<=\d)[\xa0\u2009\u202f](?=\d{3}(?!\d))")
+_GROUPED_BY_SPACES = re.compile(r"-?\d{1,3}( \d{3})+(\.\d+)?")
+_SIGNS = {0x2212: "-"} | {0xFF10 + digit: str(digit) for digit in range(10)}  # the minus sign, and full-width digits
 _TEXT_COMMAND = re.compile(r"\\text(?:rm|bf)?\{([^{}]*)\}")
 
 
 def math(sample: Sample) -> float:
     """Reads a boxed answer, else what follows `####`, else the last answer in the text."""
-    texts = [format(Decimal(str(t)), "f") if isinstance(t, float) else str(t) for t in accepted_answers(sample)]
-    truths = [_truth(text) for text in texts]
-    answer = _final_answer(sample.response) or _parse(sample.response)
-    return float(any(verify(truth, answer, timeout_seconds=None) for truth in truths))
+    truths = [_truth(_plain_numbers(str(truth))) for truth in accepted_answers(sample)]
+    response = _plain_numbers(sample.response)
+    answer = _final_answer(response) or _parse(response)
+    return float(any(verify(t, answer, float_rounding=_decimals(t), timeout_seconds=None) for t in truths))
+
+
+def _plain_numbers(text: str) -> str:
+    """Spell numbers as math-verify reads them: it finds Euler's number in `1e-5`, and a sum in spaced thousands."""
+    text = _GROUPING_SPACE.sub("", text.translate(_SIGNS))
+    return _E_NOTATION.sub(lambda number: format(Decimal(number[0]), "f"), text)
+
+
+def _decimals(truth: list[Any]) -> int:
+    """To how many places decimals are compared: six, and more for a number that is small."""
+    value = truth[0] if truth and getattr(truth[0], "is_Number", False) and truth[0].is_finite else 0
+    return 6 + max(0, -Decimal(float(value)).adjusted() - 2) if 0 < abs(value) < 1 else 6
 
 
 @lru_cache(maxsize=1024)
@@ -40,9 +57,11 @@ def _truth(text: str) -> list[Any]:
 def _final_answer(text: str) -> list[Any]:
     if (boxed := _last_box(text)) is not None:
         return _parse_bare(boxed) or [""]
-    line = ["", *_MARKED.findall(text)][-1]
-    if _NUMBERED_HEADING.match(line):  # `####` is Markdown too
+    marks = [mark.end() for mark in _MARK.finditer(text)]
+    # `####` is Markdown too: a heading is numbered, or starts with a word and has text below it.
+    if not marks or _HEADING.match(text, marks[-1]):
         return []
+    line = text[marks[-1] :].partition("\n")[0]
     return _parse(line) if _WORD.search(line) else _parse_bare(line)
 
 
@@ -62,6 +81,10 @@ def _parse_bare(answer: str) -> list[Any]:
     if not (answer := answer.strip(" \t\r\n*")):
         return []
     printed = " ".join(_TEXT_COMMAND.sub(r"\1", answer).split())
+    if _WORDS.fullmatch(printed):  # math-verify would multiply the letters, and so take an anagram
+        return [printed.removesuffix(".").casefold()]
+    if _GROUPED_BY_SPACES.fullmatch(answer):
+        answer = answer.replace(" ", "")
     return [*_parse(rf"\boxed{{{answer.removesuffix('.')}}}"), printed]
 
 

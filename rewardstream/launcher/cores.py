@@ -1,7 +1,10 @@
-"""Sharing this machine's cores between the processes that run a model."""
+"""Sharing this machine's cores and GPUs between the processes that run a model."""
 
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from infra.errors import InputError
 
 
 class Threads(NamedTuple):
@@ -25,4 +28,18 @@ def share_cores(cores: int, agent_workers: int, max_staleness: int) -> Threads:
 def thread_environment(threads: int) -> dict[str, str]:
     """The user's own variables win. OpenMP's idle threads must soon stop spinning on a core that others need."""
     wanted = {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": "2000", "TOKENIZERS_PARALLELISM": "false"}
+    # glibc would hand each step's tensors back to the kernel, and fault them in again for the next.
+    wanted |= {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
     return {name: os.environ.get(name, value) for name, value in wanted.items()}
+
+
+def device_environment(devices: Sequence[int | str], replica: int) -> dict[str, str]:
+    """Show one replica its one device. Replicas spread over the devices, which count within those already visible."""
+    if not devices:
+        return {}
+    device, visible = devices[replica % len(devices)], os.environ.get("CUDA_VISIBLE_DEVICES")
+    if isinstance(device, str) or visible == "":
+        return {"CUDA_VISIBLE_DEVICES": ""}
+    if visible is not None and device >= len(visible.split(",")):
+        raise InputError(f"devices: there is no GPU {device} among those of CUDA_VISIBLE_DEVICES={visible}")
+    return {"CUDA_VISIBLE_DEVICES": str(device) if visible is None else visible.split(",")[device]}

@@ -17,7 +17,7 @@ from infra.messages.sample import as_chat, text_of
 from infra.output import OutputFolder
 from infra.settings.config import Config
 from infra.streams.broker import Broker
-from infra.streams.keys import AGENTS, DEFAULT_POOL, TRAINER, pool_group
+from infra.streams.keys import AGENTS, TRAINER, pool_group
 from infra.terminal import printable
 from trainer.metrics import describe, read_metrics
 
@@ -38,6 +38,7 @@ class Display:
 
     def __init__(self, config: Config, broker: Broker) -> None:
         self._output, self._steps, self._broker = OutputFolder(config.output), config.trainer.steps, broker
+        self._pools = [pool for pool in config.pools if not pool.shadow]
         earlier, self._offset = read_metrics(self._output)
         self._step = max((line["step"] for line in earlier), default=0)
         self._seconds: deque[float] = deque(maxlen=10)
@@ -56,8 +57,12 @@ class Display:
 
     async def catch_up(self) -> None:
         keys = self._broker.keys
-        queues = (keys.prompts, AGENTS), (keys.trajectories, pool_group(DEFAULT_POOL)), (keys.scores, TRAINER)
-        depths = [await self._broker.backlog(*queue) for queue in queues]
+        scoring = [await self._broker.backlog(keys.trajectories, pool_group(pool)) for pool in self._pools]
+        depths = [
+            await self._broker.backlog(keys.prompts, AGENTS),
+            max(scoring),
+            await self._broker.backlog(keys.scores, TRAINER),
+        ]
         lines, self._offset = read_metrics(self._output, self._offset)
         for line in lines:
             self._step = line["step"]

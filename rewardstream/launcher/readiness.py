@@ -21,4 +21,7 @@ def announce_ready() -> None:
 
 
 def announce_error(message: str) -> None:
-    print(ERROR_MARK * is_launched() + f"error: {printable(message)}", file=sys.stderr)
+    if is_launched():
+        print("".join(f"{ERROR_MARK}{line}\n" for line in printable(message).split("\n")), end="", file=sys.stderr)
+    else:
+        print(f"error: {printable(message)}", file=sys.stderr)

@@ -14,6 +14,7 @@ from infra.streams.broker import Broker
 from infra.tasks import race
 from rewardstream.launcher.cores import share_cores, thread_environment, usable_cores
 from rewardstream.launcher.display import Display, print_answers, show
+from rewardstream.launcher.scoring import start_servers, start_workers
 from rewardstream.launcher.server import connected
 from rewardstream.launcher.supervisor import Started, Supervisor
 from trainer.lease import Lease
@@ -47,33 +48,33 @@ class _Launch:
         config, broker, output = self._config, self._broker, OutputFolder(self._config.output)
         async with Lease(broker) as lease:
             if fresh:
-                await lease.empty_redis()
+                await lease.empty_redis(config.pools)
             elif ((await open_record(config, broker)).finished or 0) >= config.trainer.steps:
                 show(f"This run has reached step {config.trainer.steps}. Raise trainer.steps to go on, or use --fresh.")
                 return
         # These check the data and the rewards. Only then do models load, and are old results deleted.
-        checking = [
-            self._start("producer", 1),
-            *(self._start("reward-worker", 1) for _ in range(config.scoring.workers)),
-        ]
-        await asyncio.gather(*(role.ready.wait() for role in checking))
+        producer = self._start("producer", 1)
+        if any(reward.server or reward.runs_a_model for reward in config.rewards.values()):
+            await producer.ready.wait()
+        await start_workers(await start_servers(config, self._roles), broker, self._roles)
+        await producer.ready.wait()
         if fresh:
             delete_results(output)
 
         threads = share_cores(usable_cores(), config.rollout.workers, config.trainer.max_staleness)
         show(
-            f"Run {config.run}: {config.trainer.steps} steps of {config.model.name}, in stream mode since no reward "
-            f"needs a device. Redis is at {broker.address}."
+            f"Run {config.run}: {config.trainer.steps} steps of {config.model.name}, in {config.mode}. "
+            f"Redis is at {broker.address}."
         )
-        await broker.create_groups(broker.keys.training_groups())
+        await broker.create_groups(broker.keys.training_groups(config.pools))
         display = Display(config, broker)
         trainer = self._start("trainer", threads.trainer)
-        for _ in range(config.rollout.workers):
-            self._start("agent-worker", threads.agent_worker)
+        for replica in range(config.rollout.workers):
+            self._start("agent-worker", threads.agent_worker, "--replica", str(replica))
         await race(trainer.ended.wait(), display.follow())
         await display.catch_up()
         if ((await open_record(config, broker)).finished or 0) < config.trainer.steps:
             raise RunError("the trainer was stopped. The same command resumes the run")
 
-    def _start(self, role: str, threads: int) -> Started:
-        return self._roles.start_role(role, self._arguments, {**os.environ, **thread_environment(threads)})
+    def _start(self, role: str, threads: int, *options: str) -> Started:
+        return self._roles.start_role(role, self._arguments, {**os.environ, **thread_environment(threads)}, options)

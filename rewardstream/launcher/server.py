@@ -59,6 +59,18 @@ async def connected(
 
 
 @asynccontextmanager
+async def connected_to_run(config: Config, show: Callable[[str], None]) -> AsyncIterator[Broker]:
+    """Connect to the run's Redis. If that is an embedded one which has stopped, start it on its data for the while."""
+    folder = OutputFolder(config.output).redis
+    if not config.redis.url and (_accepts((folder / _SOCKET_LINK).resolve()) or not folder.exists()):
+        async with Broker(find_redis(config), config.run) as broker:
+            yield broker
+    else:
+        async with connected(config, folder, show) as (broker, _):
+            yield broker
+
+
+@asynccontextmanager
 async def _embedded(folder: Path | None, show: Callable[[str], None]) -> AsyncIterator[tuple[str, Supervisor]]:
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     # A socket's path may have about 100 bytes, so it cannot be in the output folder. Only the user can enter this one.

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+from collections import deque
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
@@ -16,18 +17,17 @@ from rewardstream.launcher import readiness
 log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 6.0
-_RESTARTS_IN_A_ROW = 10  # more than an entry that kills workers gets before it goes to `dead`
+_RESTARTS_IN_A_ROW = 3
 _HEALTHY_SECONDS = 600.0
 
 
 class Supervisor:
     def __init__(self, show: Callable[[str], None]) -> None:
         """`show` gets each line that the processes write."""
-        self._show = show
+        self.show = show
         self._processes: list[asyncio.subprocess.Process] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._relays: list[asyncio.Task[None]] = []
-        self._error_shown = False
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
     async def __aenter__(self) -> "Supervisor":
@@ -58,10 +58,16 @@ class Supervisor:
         raise await asyncio.shield(self._failure)
 
     def start(
-        self, name: str, command: Sequence[str], environment: Mapping[str, str], *, restart: bool = False
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        *,
+        restart: bool = False,
+        quiet: bool = False,
     ) -> "Started":
-        """With `restart`, a process that is killed by a signal is started again."""
-        started = Started()
+        """With `restart`, one that a signal ends is started again. A `quiet` one is heard only if it fails."""
+        started = Started(quiet)
         self._watch(self._keep(name, command, environment, restart, started))
         return started
 
@@ -84,20 +90,23 @@ class Supervisor:
     ) -> None:
         loop, deaths = asyncio.get_running_loop(), 0
         while True:
-            began = loop.time()
-            status = await self._run_once(command, environment, started.ready)
-            deaths = 1 if loop.time() - began > _HEALTHY_SECONDS else deaths + 1
-            if status == 0:
-                started.ready.set()
+            began, started.was_ready = loop.time(), False
+            status = await self._run_once(command, environment, started)
+            # A worker that was ready may die any number of times: what kills it goes to `dead` in the end.
+            deaths = 0 if started.was_ready or loop.time() - began > _HEALTHY_SECONDS else deaths + 1
+            if status == 0 and not restart:
                 started.ended.set()
                 return
             if status > 0 or not restart or deaths > _RESTARTS_IN_A_ROW:
+                resume = ". The same command resumes the run" * (name == "trainer" and status < 0)
                 # A role that knows what is wrong has said so itself.
-                message = "" if self._error_shown else f"the {name} {describe_exit(status)}"
+                message = "\n".join(
+                    started.last_words or [f"the {name} {describe_exit(status)}{resume}", *started.unheard]
+                )
                 raise InputError(message) if status == InputError.exit_status else RunError(message)
             log.warning("a %s %s, and is started again", name, describe_exit(status))
 
-    async def _run_once(self, command: Sequence[str], environment: Mapping[str, str], ready: asyncio.Event) -> int:
+    async def _run_once(self, command: Sequence[str], environment: Mapping[str, str], started: "Started") -> int:
         loop = asyncio.get_running_loop()
         ready_in, ready_out = os.pipe()
         output_in, output_out = os.pipe()
@@ -105,7 +114,8 @@ class Supervisor:
         def on_ready() -> None:
             loop.remove_reader(ready_in)
             if os.read(ready_in, 1):
-                ready.set()
+                started.was_ready = True
+                started.ready.set()
 
         try:
             variables = {**environment, readiness.VARIABLE: str(ready_out), "PYTHONUNBUFFERED": "1"}
@@ -114,7 +124,7 @@ class Supervisor:
             os.close(ready_out)
             os.close(output_out)
         self._processes.append(process)
-        self._relays.append(relay := asyncio.create_task(self._relay(output_in)))
+        self._relays.append(relay := asyncio.create_task(self._relay(output_in, started)))
         loop.add_reader(ready_in, on_ready)
         try:
             status = await process.wait()
@@ -125,26 +135,29 @@ class Supervisor:
             loop.remove_reader(ready_in)
             os.close(ready_in)
 
-    async def _relay(self, descriptor: int) -> None:
-        """Pass on a process's lines. When several processes fail alike, the first to say so speaks for all."""
+    async def _relay(self, descriptor: int, started: "Started") -> None:
+        """Pass on a process's lines. Its error is kept instead, since only the first process to fail is heard."""
         reader = asyncio.StreamReader(limit=2**20)
         pipe = os.fdopen(descriptor, "rb", buffering=0)
         await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
-        muted = False
         while not reader.at_eof():
             try:
                 line = (await reader.readline()).decode(errors="replace")
             except ValueError:
                 line = "(a line of more than 1 MiB)"
             if line.startswith(readiness.ERROR_MARK):
-                line = line.removeprefix(readiness.ERROR_MARK)
-                muted, self._error_shown = self._error_shown, True
-            if line and not muted:
-                self._show(line.rstrip("\r\n"))
+                started.last_words.append(line.removeprefix(readiness.ERROR_MARK).rstrip("\n"))
+            elif line:
+                (started.unheard.append if started.quiet else self.show)(line.rstrip("\r\n"))
 
 
 class Started:
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool) -> None:
+        self.quiet = quiet
+        self.unheard: deque[str] = deque(maxlen=20)
+        self.last_words: list[str] = []
         self.ready = asyncio.Event()
+        self.was_ready = False
+        """Whether it became ready since it was last started."""
         self.ended = asyncio.Event()
         """Set if it exits with status 0."""

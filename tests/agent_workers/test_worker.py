@@ -38,7 +38,7 @@ async def test_it_waits_for_its_version_and_generates_only_what_a_group_lacks(
 
     async with Broker(any_server.url, run_name) as broker, Lease(broker) as lease:
         keys, stop = broker.keys, asyncio.Event()
-        await broker.create_groups(keys.training_groups())
+        await broker.create_groups(keys.training_groups(config.pools))
         await lease.publish(Progress(policy_version=0, weights="first"))
         ticket = add_prompt(any_server, broker, 0, version=0)
         earlier = Consumer(broker, keys.prompts, "agents")

@@ -43,6 +43,11 @@ def test_every_format_gives_the_same_rows(tmp_path, name, text):
     assert read(tmp_path / name) == ROWS
 
 
+def test_a_csv_cell_may_hold_chat_messages(tmp_path):
+    (tmp_path / "d.csv").write_text('prompt\n"[{""role"": ""user"", ""content"": ""a""}]"\n[1]\n')
+    assert [row.prompt for row in read(tmp_path / "d.csv")] == [[{"role": "user", "content": "a"}], "[1]"]
+
+
 def test_several_files_follow_each_other(tmp_path):
     pq.write_table(pa.Table.from_pylist(RECORDS[1:]), tmp_path / "b.parquet")
     assert read([write_jsonl(tmp_path / "a.jsonl", RECORDS[:1]), tmp_path / "b.parquet"]) == ROWS
@@ -91,6 +96,8 @@ def test_mapped_columns_keep_their_types_and_nothing_is_added(tmp_path):
         ("d.json", '[\n{"prompt": "a"\n', "line 3, column 1: not valid JSON"),
         ("d.csv", CSV + "a, b,c,d\n", "line 5: 4 values under 3 columns"),
         ("d.csv", CSV + '"never closed,1,2\n', "line 5: not valid CSV"),
+        ("d.csv", "prompt;x\n[{'role': 'user'}];1\n", "looks like chat messages, but is not JSON"),
+        ("d.jsonl", "[\n{}]", "must end in .json"),
         ("d.csv", "question,answer\n", "no header with a column 'prompt'"),
         ("d.csv", "prompt,a,a\n1,2,3\n", "the column 'a' is repeated"),
         ("d.parquet", JSONL, "cannot be read as Parquet"),

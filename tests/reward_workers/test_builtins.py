@@ -1,12 +1,12 @@
 import pytest
 
 from infra.errors import InputError
-from reward_workers.styles import load_reward
 from rewardstream import Sample
+from tests.support.rewards import load
 
 
 def reward(use, response, truth=None, **kwargs):
-    return load_reward(use, kwargs).call(Sample(response=response, ground_truth=truth))
+    return load(use, **kwargs)(Sample(response=response, ground_truth=truth))
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,22 @@ def reward(use, response, truth=None, **kwargs):
         ("0.00001", 1e-5, 1),
         (r"\boxed{4:30 \text{ p.m.}}", r"\text{4:30 p.m.}", 1),
         (r"\boxed{4:31 \text{ p.m.}}", r"\text{4:30 p.m.}", 0),
+        ("#### Step 1\nWe add.\nThe answer is 72", "72", 1),
+        ("#### Step 1\nWe add.\nThe answer is 72", "1", 0),
+        ("#### The answer is 72\nI hope that helps you 2", "72", 1),
+        ("235", "1 234", 0),
+        ("1234", "1 234", 1),
+        ("1234", "1\xa0234", 1),
+        ("1234", "1.234e3", 1),
+        ("0.00001", "1e-5", 1),
+        ("The answer is 1e-5.", 0.00001, 1),
+        ("The answer is \u22125", -5, 1),
+        (r"\boxed{on}", "no", 0),
+        (r"\boxed{sirap}", "paris", 0),
+        (r"\boxed{\text{Paris}}", "paris", 1),
+        (r"\boxed{ba}", "ab", 1),
+        (r"\boxed{0.0000001}", 0.0000004, 0),
+        (r"\boxed{0.333333}", r"\frac{1}{3}", 1),
         ("0", 0, 1),
         ("3", ["2", "3"], 1),
         ("", "1", 0),
@@ -62,7 +78,7 @@ def test_regex():
 
 def test_length():
     assert [reward("length", "word " * n, target=2, limit=6) for n in (0, 2, 3, 6, 9)] == [1, 1, 0.75, 0, 0]
-    assert load_reward("length", {"unit": "tokens", "limit": 10}).call(Sample(token_count=4)) == 0.6
+    assert load("length", unit="tokens", limit=10)(Sample(token_count=4)) == 0.6
 
 
 @pytest.mark.parametrize(
@@ -70,4 +86,4 @@ def test_length():
 )
 def test_bad_arguments_are_refused_on_loading(use, kwargs):
     with pytest.raises(InputError, match="kwargs"):
-        load_reward(use, kwargs)
+        load(use, **kwargs)

@@ -8,7 +8,9 @@ from infra.errors import InputError
 from infra.messages.values import pack
 from infra.settings.schema import RewardSettings
 from infra.tasks import race
-from reward_workers.runner import Call, Runner
+from reward_workers.hosting.lane import Call
+from reward_workers.hosting.loading import Spec
+from reward_workers.hosting.runner import Runner
 from tests.support.files import write_code
 
 UNRULY = """
@@ -24,6 +26,9 @@ UNRULY = """
     async def act_async(sample):
         await asyncio.sleep(3600 if sample.response == "wait" else 0.05)
         return act(sample)
+
+    def act_on_many(completions, **columns):
+        return [act(type("Sample", (), {"response": text})) for text in completions]
 """
 FAULTS = {
     "1 / 0": "ZeroDivisionError: division by zero",
@@ -35,18 +40,23 @@ FAULTS = {
 
 
 async def results_of(use, samples, search=(), **settings):
-    runner = Runner("mine", RewardSettings(use=use, **settings), search)
+    reward = RewardSettings(use=use, **settings)
+    runner = Runner("reward 'mine'", Spec(use, reward.kwargs, reward.timeout, search=search), reward, print)
     futures = [asyncio.Future() for _ in samples]
     try:
         await runner.start()
-        runner.submit([Call(pack(sample), future.set_result) for sample, future in zip(samples, futures, strict=True)])
+        runner.submit(
+            [Call([pack([sample, {}])], future.set_result) for sample, future in zip(samples, futures, strict=True)]
+        )
         await race(runner.serve(), asyncio.gather(*futures))
     finally:
         await runner.close()
-    return [future.result() for future in futures]
+    return [future.result()[0] for future in futures]
 
 
-@pytest.mark.parametrize(("function", "more"), [("act", {}), ("act_async", {"wait": "timed out after 0.5 s"})])
+@pytest.mark.parametrize(
+    ("function", "more"), [("act", {}), ("act_on_many", {}), ("act_async", {"wait": "timed out after 0.5 s"})]
+)
 async def test_a_fault_costs_no_other_sample_its_result(tmp_path, function, more):
     path, faults = write_code(tmp_path / "unruly.py", UNRULY), FAULTS | more
     samples = [{"response": response} for fault in faults for response in (fault, "fine")]
@@ -122,3 +132,49 @@ async def test_a_reward_that_cannot_be_loaded_says_why(tmp_path, code, message):
     with pytest.raises(InputError, match="reward 'mine'") as raised:
         await results_of(f"{write_code(tmp_path / 'r.py', code)}:score", [])
     assert message in str(raised.value)
+
+
+async def test_a_sync_reward_that_waits_can_have_more_children(tmp_path):
+    code = """
+        import os, pathlib, time
+
+        def meet(sample):
+            here = pathlib.Path(sample.response)
+            (here / str(os.getpid())).touch()
+            while len(list(here.iterdir())) < 4:
+                time.sleep(0.01)
+            return os.getpid()
+    """
+    (tmp_path / "met").mkdir()
+    use, samples = f"{write_code(tmp_path / 'r.py', code)}:meet", [{"response": str(tmp_path / "met")}] * 4
+    assert len({result.value for result in await results_of(use, samples, processes=4, timeout=10)} - {None}) == 4
+
+
+@pytest.mark.parametrize("keyword", ["def", "async def"])
+async def test_unavailable_is_a_pause_that_outlasts_the_timeout(tmp_path, keyword):
+    code = f"""
+        import time
+        from rewardstream import Unavailable
+
+        calls = []
+
+        {keyword} score(sample):
+            calls.append(time.monotonic())
+            if len(calls) < 6:
+                raise Unavailable(0.2)
+            return calls[-1] - calls[0]
+    """
+    [result] = await results_of(f"{write_code(tmp_path / 'r.py', code)}:score", [{}], timeout=0.5)
+    assert result.value >= 1
+
+
+async def test_a_batch_of_the_wrong_length_fails_and_shifts_no_score(tmp_path):
+    code = "def score(completions, **columns): return [len(text) for text in completions if text != 'bad']"
+    results = await results_of(
+        f"{write_code(tmp_path / 'r.py', code)}:score", [{"response": r} for r in ("a", "bad", "cc")]
+    )
+    assert [(result.value, result.error) for result in results] == [
+        (1, None),
+        (None, "returned [], not a list of 1"),
+        (2, None),
+    ]

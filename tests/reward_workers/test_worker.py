@@ -1,16 +1,18 @@
 """Reward workers as processes on a real Redis, with the faults that streams meet."""
 
+import contextlib
 import json
 import signal
 import time
 
+import psutil
 import pytest
 
 from infra.messages.codec import decode, encode
 from infra.messages.types import Score, Ticket, Trajectory
 from infra.streams.keys import Keys
 from rewardstream import Sample
-from tests.support.files import write_code
+from tests.support.files import parse_jsonl, write_code
 from tests.support.processes import wait_for
 
 GROUP = "pool:default"
@@ -90,7 +92,7 @@ def test_work_outlives_one_killed_worker_after_another(pool):
     pool.start()
     assert pool.rewards() == [1, 2, 3, 4, 5]
     assert pool.dead() == []
-    assert len(pool.commands.living()) == 2, "the killed workers' children are gone too"
+    assert len(pool.commands.living()) == 3, "only the last worker, its child and that one's sweeper are left"
 
 
 def test_slow_is_not_dead(pool):
@@ -127,6 +129,38 @@ def test_an_entry_that_kills_workers_goes_to_dead_without_its_batch(pool):
     assert pool.rewards() == [1, None, 3]
     assert pool.dead() == ["its worker died each of the 3 times that it ran alone"] == [pool.scores()[1].error]
     assert pool.calls().count("poison") == 5
+
+    [listed] = parse_jsonl(pool.commands.run("dead", "list", "pool.yaml").stdout)
+    assert (listed["sample"], listed["response"], listed["reason"]) == ("1", "poison", pool.dead()[0])
+    for process in pool.commands.living():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    pool.start("rewards.length.use=length")
+    assert "no dead entry 1-1" in pool.commands.run("dead", "retry", "pool.yaml", "--id", "1-1", status=2).stderr
+    pool.commands.run("dead", "retry", "pool.yaml", "--id", listed["id"])
+    wait_for(lambda: pool.server.client.xlen(pool.keys.scores) == 4)
+    retried = decode(Score, pool.server.client.xrevrange(pool.keys.scores, count=1)[0][1])
+    assert (retried.ticket.id, retried.status, pool.dead()) == ("1", "scored", [])
+
+
+def test_a_gathered_group_outlives_its_worker_and_leaves_out_a_failed_sample(pool):
+    code = """
+        import os, signal
+
+        def size(samples):
+            if not os.path.exists("died"):
+                os.mkdir("died")
+                os.kill(os.getppid(), signal.SIGKILL)
+            return [len(samples)] * len(samples)
+    """
+    write_code(pool.commands.folder / "group.py", code)
+    pool.push("a", group=b"g", size=b"3", index=b"2")
+    pool.push("b", group=b"g", size=b"3", index=b"0", body=b"rubbish")
+    pool.push("c", group=b"g", size=b"3", index=b"1")
+    assert pool.start("rewards.length.use=group.py:size").wait() == -9
+    pool.start("rewards.length.use=group.py:size")
+    assert pool.rewards() == [2, None, 2]
+    assert pool.server.client.keys(f"{pool.keys.groups('default')}:*") == []
 
 
 def test_sigterm_ends_a_spinning_reward_and_hands_its_work_back(pool):

@@ -65,13 +65,31 @@ def test_it_learns_without_a_redis_beside_a_users_own_packages(commands, tmp_pat
     assert_finished(tmp_path, 30)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_finished_run_goes_on_with_another_learning_rate_from_the_same_weights(commands, tmp_path, tiny_model):
+    write_project(tmp_path, tiny_model)
+    commands.run("run", "config.yaml", "trainer.steps=5", "trainer.checkpoint_every=50")
+    weights = (tmp_path / "out/final/model.safetensors").read_bytes()
+    commands.run("run", "config.yaml", "trainer.steps=6", "trainer.learning_rate=0")
+    assert_finished(tmp_path, 6)
+    assert (tmp_path / "out/final/model.safetensors").read_bytes() == weights
+
+    other = shutil.copytree(tmp_path / "out/final", tmp_path / "other" / tiny_model.name)
+    for change in (f"model.name={other}", "data.columns.ground_truth=row"):
+        refusal = commands.run("run", "config.yaml", change, status=2).stderr
+        assert change.partition("=")[0] in refusal and "--fresh" in refusal
+
+
 def test_roles_started_by_hand_finish_and_a_late_worker_takes_its_share(
     commands, tmp_path, tiny_model, redis_server, run_name
 ):
     write_project(tmp_path, tiny_model, run=run_name, redis={"url": redis_server.url})
-    arguments = ["config.yaml", "rewards.letters.kwargs.seconds=0.02", "trainer.max_staleness=0", "trainer.steps=20"]
+    arguments = ["config.yaml", "rewards.letters.kwargs.seconds=0.04", "trainer.max_staleness=0", "trainer.steps=20"]
     roles = [commands.start(role, *arguments) for role in ("agent-worker", "trainer", "producer", "reward-worker")]
-    wait_for(lambda: len(step_lines(tmp_path)) >= 3, 120)
+    wait_for(lambda: len(step_lines(tmp_path)) >= 1, 120)
+    odd = commands.run("producer", *arguments, "trainer.groups_per_step=8", status=2)
+    assert "trainer.groups_per_step is 8 here, but 4 in the run's trainer" in odd.stderr
     roles.append(late := commands.start("reward-worker", *arguments))
     assert [role.wait() for role in roles] == [0] * 5, [role.log.read_text() for role in roles]
 
@@ -90,9 +108,12 @@ def test_roles_started_by_hand_finish_and_a_late_worker_takes_its_share(
     shown = cli("XRANGE", f"rs:{{{run_name}}}:scores", "-", "+")
     assert all(f'"{word}"' in shown for word in ("eval-20-5.0", "policy_version", "status", "scored", "reward"))
     assert all(redis_server.client.xlen(f"rs:{{{run_name}}}:{name}") < 100 for name in ("trajectories", "scores"))
+    assert '"trainer"' not in cli("XINFO", "GROUPS", f"rs:{{{run_name}}}:trajectories"), "it would hold back trimming"
     assert "--fresh" in commands.run("trainer", *arguments, "output=elsewhere", status=2).stderr
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_the_same_command_goes_on_after_a_bug_ctrl_c_and_kill_9(commands, tmp_path, tiny_model):
     if not shutil.which("redis-server"):
         missing("redis-server")
@@ -116,6 +137,7 @@ def test_the_same_command_goes_on_after_a_bug_ctrl_c_and_kill_9(commands, tmp_pa
     wait_for(lambda: len(step_lines(tmp_path)) >= 20, 120)
     assert "another `rewardstream run` is at work" in commands.run(*arguments, status=2).stderr
     next(process for process in commands.living() if "reward-worker" in process.cmdline()).kill()
+    next(process for process in commands.living() if "producer" in process.cmdline()).terminate()
     assert run.wait() == 0, run.log.read_text()
     assert_finished(tmp_path, 30)
     rows = [row for _, row in scored_rows(tmp_path)]
@@ -133,6 +155,7 @@ def test_the_same_command_goes_on_after_a_bug_ctrl_c_and_kill_9(commands, tmp_pa
         ("rewards.letters.use=rewards.py:leters", "has nothing named 'leters'"),
         ("model.name=./missing", "model.name: cannot load"),
         ("output=.", "checkpoints exists, and was not written by a run"),
+        ("redis.url=unix:///none?colour=red", "redis.url is not a URL"),
         ("redis.url=http://localhost", "redis.url is not a URL"),
     ],
 )

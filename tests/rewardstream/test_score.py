@@ -1,11 +1,12 @@
 import json
 import signal
+import subprocess
 
 import pytest
 
 from tests.support.files import parse_jsonl, read_jsonl, write_code, write_jsonl
 from tests.support.parts import public_data
-from tests.support.processes import wait_for
+from tests.support.processes import REWARDSTREAM, wait_for
 
 REWARDS = """
     import subprocess, time
@@ -82,16 +83,17 @@ def test_with_a_url_it_uses_the_workers_that_run_and_leaves_nothing(commands, tm
     assert redis_server.client.xlen(key) <= 100
 
     nobody = {"REWARDSTREAM_RUN": f"nobody-{run_name[5:]}"}
-    gave_up = commands.run("score", "in.jsonl", "--config", "c.yaml", "--patience", "0.1", env=nobody, status=1)
-    assert "is a reward worker running" in gave_up.stderr
+    gave_up = commands.run("score", "in.jsonl", "--config", "c.yaml", "--patience", "0.1", env=nobody, status=3)
+    assert "3000 failed" in gave_up.stderr and "is a reward worker running" in gave_up.stderr
 
 
-def test_ctrl_c_leaves_no_process(commands, tmp_path):
-    write_jsonl(tmp_path / "in.jsonl", [{"response": "subprocess.run(['sleep', '99'], start_new_session=True)"}])
+@pytest.mark.parametrize(("number", "detached", "status"), [(signal.SIGINT, True, 130), (signal.SIGKILL, False, -9)])
+def test_a_signal_leaves_no_process(commands, tmp_path, number, detached, status):
+    write_jsonl(tmp_path / "in.jsonl", [{"response": f"subprocess.run(['sleep', '99'], start_new_session={detached})"}])
     score = commands.start("score", "in.jsonl", "--reward", "r.py:act")
     wait_for(lambda: any(process.name() == "sleep" for process in commands.living()))
-    score.send_signal(signal.SIGINT)
-    assert score.wait() == 130
+    score.send_signal(number)
+    assert score.wait() == status
     wait_for(lambda: not commands.living(), seconds=2)
 
 
@@ -120,3 +122,57 @@ def test_the_input_is_never_the_output(commands, tmp_path):
     write_jsonl(tmp_path / "in.jsonl", [{"response": "1"}])
     commands.run("score", "in.jsonl", "--reward", "length", "--out", "./in.jsonl", status=2)
     assert read_jsonl(tmp_path / "in.jsonl") == [{"response": "1"}]
+
+
+def test_one_file_with_every_kind_of_fault(commands, tmp_path):
+    code = """
+        import ctypes, os, re, time
+
+        def eat():
+            kept = []
+            while True:
+                kept.append(b"x" * 2**22)
+                time.sleep(0.001)
+
+        def act(sample):
+            return eval(sample.response)
+    """
+    write_code(tmp_path / "faults.py", code)
+    write_code(tmp_path / "c.yaml", "rewards: {act: {use: 'faults.py:act', timeout: 1.5, memory_mb: 100}}")
+    faults = {
+        "1 / 0": "ZeroDivisionError",
+        "float('nan')": "returned nan",
+        "'1.0'": "returned '1.0'",
+        "time.sleep(1e9)": "timed out",
+        "re.match('(a+)+$', 'a' * 99 + 'b')": "timed out",
+        "os._exit(0)": "exited with status 0",
+        "ctypes.string_at(0)": "signal 11",
+        "eat()": "more than 100 MB of memory",
+    }
+    write_jsonl(tmp_path / "in.jsonl", [{"response": r} for fault in faults for r in (fault, *map(str, range(9)))])
+    lines = parse_jsonl(commands.run("score", "in.jsonl", "--config", "c.yaml", status=3).stdout)
+    assert [line["reward"] for line in lines] == [None, *range(9)] * len(faults)
+    assert [cause for line, cause in zip(lines[::10], faults.values(), strict=True) if cause not in line["error"]] == []
+    assert commands.living() == []
+
+
+def test_real_tool_calling_conversations_arrive_whole(commands, tmp_path):
+    write_code(
+        tmp_path / "t.py", "def calls(sample): return sum(len(m.get('tool_calls') or ()) for m in sample.messages)"
+    )
+    path = public_data("taubench_airline.jsonl")
+    lines = parse_jsonl(commands.run("score", path, "--reward", "t.py:calls").stdout)
+    expected = [(row["id"], sum(message["role"] == "tool" for message in row["messages"])) for row in read_jsonl(path)]
+    assert [(line["id"], line["reward"]) for line in lines] == expected
+
+
+@pytest.mark.parametrize("keyword", ["def", "async def"])
+def test_with_debug_a_breakpoint_works(tmp_path, keyword):
+    write_code(tmp_path / "d.py", f"{keyword} f(sample):\n    breakpoint()\n    return 1")
+    write_jsonl(tmp_path / "in.jsonl", [{"response": "hello"}])
+    command = [REWARDSTREAM, "score", "in.jsonl", "--reward", "d.py:f", "--debug", "--out", "out.jsonl"]
+    done = subprocess.run(
+        command, input="p sample.response.upper()\nc\n", cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert "'HELLO'" in done.stdout
+    assert read_jsonl(tmp_path / "out.jsonl")[0]["reward"] == 1

@@ -1,4 +1,5 @@
 import os
+import shlex
 from pathlib import Path
 
 import pytest
@@ -17,3 +18,19 @@ def public_data(name):
     if not path.exists():
         pytest.skip(f"needs the public data set {name}")
     return path
+
+
+def downloaded(model):
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        missing(f"{model} ({error})")
+    return model
+
+
+def peer_command(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"needs a command in {variable}")
+    return shlex.split(os.environ[variable])

@@ -21,6 +21,7 @@ from trainer.learner import Learner
 from trainer.packing import shared_packs
 
 TEMPERATURE = 0.8
+SETTINGS = TrainerSettings(steps=1, learning_rate=0.01)
 REWARDS = [
     [1.0, 0.0, 0.5, 0.5],
     [1.0, 1.0, 1.0, 1.0],
@@ -62,8 +63,7 @@ def naive_loss(model, groups):
 
 
 def make_learner(model, budget=4096):
-    settings = TrainerSettings(steps=1, learning_rate=0.01, micro_batch_tokens=budget)
-    return Learner(model, RolloutSettings(temperature=TEMPERATURE), settings)
+    return Learner(model, RolloutSettings(temperature=TEMPERATURE), budget)
 
 
 def flat(tensors):
@@ -75,7 +75,7 @@ def tuned_and_naive(architecture, lengths, budget, device="cpu", spread=0.2):
     expected = naive_loss(naive, groups)
     expected.backward()
     learner = make_learner(make_model(architecture, spread).to(device), budget)
-    loss = learner.backward(make_batch(groups))["loss"]
+    loss = learner.backward(make_batch(groups), clip=0.2)["loss"]
     gradient, reference = (flat(p.grad for p in model.parameters()) for model in (learner.model, naive))
     return learner, loss, expected.item(), float((gradient - reference).norm() / reference.norm())
 
@@ -111,7 +111,7 @@ def test_only_what_is_needed_is_computed():
     learner, shapes = make_learner(make_model()), []
     for module in (learner.model.get_input_embeddings(), learner.model.get_output_embeddings()):
         module.register_forward_hook(lambda _, inputs, __: shapes.append(inputs[0].shape[1]))
-    assert not learner.update(make_batch(make_groups([4] * 4, [[1.0] * 4]))).changed
+    assert not learner.update(make_batch(make_groups([4] * 4, [[1.0] * 4])), SETTINGS).changed
     assert shapes == []
     for length in (3, 400):
         group = [Tokens.single_turn([1] * 20, [first] * length, [-1.0] * length) for first in (6, 7, 8)]
@@ -172,7 +172,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing():
     learner = make_learner(make_model())
     before = flat(learner.model.parameters())
     learner.model.get_input_embeddings().weight.register_hook(lambda gradient: gradient * float("inf"))
-    assert learner.update(make_batch(make_groups(LENGTHS["short"]))) == (False, {"grad_norm": None})
+    assert learner.update(make_batch(make_groups(LENGTHS["short"])), SETTINGS) == (False, {"grad_norm": None})
     assert torch.equal(flat(learner.model.parameters()), before)
 
 
@@ -180,10 +180,10 @@ def test_a_learner_goes_on_from_a_checkpoint_exactly_as_it_would_have(tmp_path):
     batch, output = make_batch(make_groups(LENGTHS["short"])), OutputFolder(tmp_path)
     first, second = make_learner(make_model()), make_learner(make_model())
     for step in (1, 2):
-        first.update(batch)
+        first.update(batch, SETTINGS)
         save_checkpoint(first, output, step)
     [folder] = output.checkpoints.iterdir()
     load_checkpoint(second, folder)
-    first.update(batch)
-    second.update(batch)
+    first.update(batch, SETTINGS)
+    second.update(batch, SETTINGS)
     assert torch.allclose(flat(first.model.parameters()), flat(second.model.parameters()), atol=1e-6)

@@ -16,10 +16,12 @@ from infra.settings.schema import TrainerSettings
 from infra.streams.broker import Broker
 from infra.streams.progress import latest_progress
 from rewardstream import Sample
+from trainer.batch import Scored, make_batch
+from trainer.failures import Failures
 from trainer.intake import Intake
 from trainer.join import OpenGroup
 from trainer.lease import Lease
-from trainer.metrics import MetricsFile, read_metrics
+from trainer.metrics import MetricsFile, read_metrics, step_metrics
 from trainer.schedule import admit_until
 
 PROMPT = Ticket(id="train-0", group="train-0", kind="train", size=3, step=1)
@@ -51,11 +53,11 @@ def test_admission_bounds_staleness_and_never_starves_the_next_step(size, stalen
 async def test_entries_stay_pending_until_acknowledged_and_bad_tokens_fail_one_sample(any_server, run_name):
     async with Broker(any_server.url, run_name) as broker:
         keys = broker.keys
-        await broker.create_groups(keys.training_groups())
+        await broker.create_groups(keys.training_groups([]))
         from_a_client = Trajectory(ticket=Ticket(id="c", kind="client"), sample=Sample())
         for message in (from_a_client, *TRAJECTORIES[:2], replace(TRAJECTORIES[2], tokens=b"?"), *SCORES):
             any_server.client.xadd(keys.scores if isinstance(message, Score) else keys.trajectories, encode(message))
-        intake, stop = Intake(broker, lambda ticket: ticket.kind == "train"), asyncio.Event()
+        intake, stop = Intake(broker, lambda ticket: ticket.kind == "train", print), asyncio.Event()
         serving = asyncio.create_task(intake.serve(stop))
         group = await intake.group(("train", 1, 0))
         assert [(score.status, score.reward) for _, score in group] == [("scored", 0), ("scored", 1), ("failed", None)]
@@ -86,3 +88,35 @@ def test_a_torn_line_of_metrics_is_dropped(tmp_path):
     assert (metrics.evaluated, metrics.trained) == ({0}, {1})
     metrics.write({"step": 2})
     assert [line["step"] for line in read_metrics(output)[0]] == [0, 1, 2]
+
+
+def test_a_reward_that_only_ever_returns_none_stops_the_run():
+    def batch(status):
+        return [[Scored(TRAJECTORIES[0], replace(SCORES[0], status=status, reward=1 if status == "scored" else None))]]
+
+    failures = Failures(max_failed=0.5)
+    verdicts = [failures.judge("step 1", batch(s)) for s in ("skipped", "skipped", "scored", *["skipped"] * 3)]
+    assert verdicts[:-1] == [None] * 5
+    assert "Is a `return` missing?" in verdicts[-1]
+
+
+def test_a_sample_waits_for_every_pool_and_they_add_up():
+    def outcome(*changes):
+        group = OpenGroup(1)
+        for message in (TRAJECTORIES[0], *(replace(SCORES[0], pools=2, **change) for change in changes)):
+            group.add(b"1-0", message)
+        return group.joined() and (group.joined()[0].score.status, group.joined()[0].score.reward)
+
+    rules, failed = {"pool": "rules", "reward": 1.0}, {"pool": "model", "status": "failed", "reward": None}
+    assert outcome(rules, rules) is None
+    assert outcome(rules, {"pool": "model", "reward": 0.5}) == ("scored", 1.5)
+    assert outcome(rules, {**failed, "status": "skipped"}) == ("scored", 1.0)
+    assert outcome(rules, failed) == ("failed", None)
+    assert outcome(rules, failed, {"pool": "model", "reward": 2.0}) == ("scored", 3.0), "a dead entry was retried"
+
+
+def test_a_metrics_mean_covers_the_samples_that_have_it():
+    metrics = [{}, {"pred": "7", "acc": 0}, {"acc": 1}]
+    group = [Scored(t, replace(s, metrics=m)) for t, s, m in zip(TRAJECTORIES, SCORES, metrics, strict=True)]
+    line = step_metrics(1, [group], make_batch([group]))
+    assert {key: value for key, value in line.items() if key.startswith("metrics/")} == {"metrics/acc": 0.5}

@@ -1,19 +1,39 @@
 -- Publish the results of pending entries, acknowledge them, and trim what every group is done with.
 --
--- KEYS: the stream; its hash of published parts; then the streams to publish to, clients' reply streams last.
--- ARGV: group; how many KEYS are not reply streams; the reply streams' time to live in ms; then for each entry:
+-- KEYS: the stream; its hash of published parts; then the streams to publish to, and their hashes of members.
+-- ARGV: group; the prefix of reply streams; their time to live in ms; the prefix of shadow groups; then for each entry:
 --   id; its number of parts, or 0 to acknowledge it in any case; number of outputs; and for each output:
---     part, or -1; index in KEYS; number of arguments; names and values.
+--     part, or -1; its stream's index in KEYS; 0, or for a member its hash's index, whole, place and size;
+--     number of arguments; names and values.
 -- Returns the ids that are no longer pending.
 --
 -- A script is not rolled back, and only its first write is checked against maxmemory.
--- So every XADD comes before any other write: a full Redis refuses the whole call, and changes nothing.
+-- So every output is written before any acknowledgement: a full Redis refuses the whole call, and changes nothing.
 local stream, parts_key, group = KEYS[1], KEYS[2], ARGV[1]
 local settled, to_acknowledge = {}, {}
 local states = {} -- id: false if it is not pending, else a string with a "1" for each published part
 local had_parts = {}
 
-local at = 4
+-- Keep a member, whose content is its last argument. With the last member, publish the whole entry.
+local function gather(key, hash, whole, place, size, first, last)
+  if redis.call('HSETNX', hash, whole .. ':' .. place, ARGV[last]) == 0 then
+    return
+  end
+  if redis.call('HINCRBY', hash, whole, 1) < size then
+    return
+  end
+  local members = {}
+  for i = 0, size - 1 do
+    members[#members + 1] = redis.call('HGET', hash, whole .. ':' .. i) or ''
+    redis.call('HDEL', hash, whole .. ':' .. i)
+  end
+  redis.call('HDEL', hash, whole)
+  local fields = {unpack(ARGV, first, last)}
+  fields[#fields - 1], fields[#fields] = 'members', table.concat(members)
+  redis.call('XADD', key, '*', unpack(fields))
+end
+
+local at = 5
 while at <= #ARGV do
   local id, parts, outputs = ARGV[at], tonumber(ARGV[at + 1]), tonumber(ARGV[at + 2])
   at = at + 3
@@ -25,7 +45,9 @@ while at <= #ARGV do
   end
   local state = states[id]
   for _ = 1, outputs do
-    local part, key, count = tonumber(ARGV[at]), KEYS[tonumber(ARGV[at + 1])], tonumber(ARGV[at + 2])
+    local part, key, hash = tonumber(ARGV[at]), KEYS[tonumber(ARGV[at + 1])], KEYS[tonumber(ARGV[at + 2])]
+    local first = at + (hash and 7 or 4)
+    local last = first - 1 + tonumber(ARGV[first - 1])
     local wanted = state
     if state and part >= 0 then
       if state == '' then
@@ -36,10 +58,12 @@ while at <= #ARGV do
       wanted = state:sub(part + 1, part + 1) == '0'
       state = state:sub(1, part) .. '1' .. state:sub(part + 2)
     end
-    if wanted then
-      redis.call('XADD', key, '*', unpack(ARGV, at + 3, at + 2 + count))
+    if wanted and hash then
+      gather(key, hash, ARGV[at + 3], ARGV[at + 4], tonumber(ARGV[at + 5]), first, last)
+    elseif wanted then
+      redis.call('XADD', key, '*', unpack(ARGV, first, last))
     end
-    at = at + 3 + count
+    at = last + 1
   end
   if state and (parts == 0 or state == string.rep('1', parts)) then
     to_acknowledge[#to_acknowledge + 1] = id
@@ -56,8 +80,10 @@ for id in pairs(had_parts) do
     redis.call('HDEL', parts_key, id)
   end
 end
-for i = tonumber(ARGV[2]) + 1, #KEYS do
-  redis.call('PEXPIRE', KEYS[i], ARGV[3])
+for _, key in ipairs(KEYS) do
+  if key:sub(1, #ARGV[2]) == ARGV[2] then
+    redis.call('PEXPIRE', key, ARGV[3])
+  end
 end
 if #to_acknowledge == 0 then
   return settled
@@ -83,10 +109,11 @@ for _, flat in ipairs(redis.call('XINFO', 'GROUPS', stream)) do
   if info['pending'] > 0 then
     needed = redis.call('XPENDING', stream, info['name'], '-', '+', 1)[1][1]
   end
-  if not oldest_needed or is_before(needed, oldest_needed) then
+  local is_shadow = info['name']:sub(1, #ARGV[4]) == ARGV[4]
+  if not is_shadow and (not oldest_needed or is_before(needed, oldest_needed)) then
     oldest_needed = needed
   end
 end
 -- "~" frees whole blocks only, which is cheap, and leaves the last few entries for people to look at.
-redis.call('XTRIM', stream, 'MINID', '~', oldest_needed)
+redis.call('XTRIM', stream, 'MINID', '~', oldest_needed or '0-0')
 return settled

@@ -2,15 +2,16 @@
 --
 -- KEYS: the stream; its hash of published parts; `dead`.
 -- ARGV: group; consumer; idle ms after which an entry has expired; most entries to take; deliveries after which an
---   entry must run alone, or -1; idle ms after which an empty consumer is deleted; then the ids that the caller holds.
+--   entry must run alone, or -1; idle ms after which an empty consumer is deleted; 1 for a shadow pool, whose entries may
+--   be trimmed at any time; then the ids that the caller holds.
 -- Returns: {id, fields, deliveries, published parts} for each entry taken; the ids of pending entries that had been
 --   deleted; 1 if an expired entry was left because it must run alone.
 --
 -- XAUTOCLAIM would count a delivery for entries that then do not run, so each entry is claimed by itself.
 local stream, group, consumer = KEYS[1], ARGV[1], ARGV[2]
 local most, shared = tonumber(ARGV[4]), tonumber(ARGV[5])
-local held, holding = {}, #ARGV - 6
-for i = 7, #ARGV do
+local held, holding = {}, #ARGV - 7
+for i = 8, #ARGV do
   held[ARGV[i]] = true
 end
 
@@ -31,11 +32,13 @@ for _, pending in ipairs(redis.call('XPENDING', stream, group, 'IDLE', ARGV[3], 
         break
       end
     else
-      redis.call('XADD', KEYS[3], '*', 'dead_reason', 'it was deleted before it was finished',
-        'dead_stream', stream, 'dead_group', group, 'dead_entry', id)
+      if ARGV[7] == '0' then
+        redis.call('XADD', KEYS[3], '*', 'dead_reason', 'it was deleted before it was finished',
+          'dead_stream', stream, 'dead_group', group, 'dead_entry', id)
+        deleted[#deleted + 1] = id
+      end
       redis.call('XACK', stream, group, id)
       redis.call('HDEL', KEYS[2], id)
-      deleted[#deleted + 1] = id
     end
   end
 end

@@ -1,0 +1,42 @@
+"""Adding up what several rewards, or several pools, made of one sample."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from infra.messages.types import Score
+
+
+def merge_metrics(metrics: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """A key that several sources have is kept for each, as `SOURCE/KEY`."""
+    if not any(metrics.values()):
+        return {}
+    uses = Counter(key for values in metrics.values() for key in values)
+    return {
+        key if uses[key] == 1 else f"{source}/{key}": value
+        for source, values in metrics.items()
+        for key, value in values.items()
+    }
+
+
+def add_pools(scores: Collection[Score]) -> Score:
+    """Pools add up, and a failure in one fails the sample."""
+    if len(scores) == 1:
+        return next(iter(scores))
+    scores = sorted(scores, key=lambda score: score.pool)
+    rewards = [score.reward for score in scores if score.reward is not None]
+    errors = [score.error or "no cause given" for score in scores if score.status == "failed"]
+    if not math.isfinite(sum(rewards)):
+        errors.append(f"the pools add up to {sum(rewards)}")
+    return Score(
+        ticket=scores[0].ticket,
+        pool="+".join(score.pool for score in scores),
+        fingerprint="+".join(score.fingerprint for score in scores),
+        status="failed" if errors else "scored" if rewards else "skipped",
+        reward=sum(rewards) if rewards and not errors else None,
+        rewards={name: value for score in scores for name, value in score.rewards.items()},
+        metrics=merge_metrics({score.pool: score.metrics for score in scores}),
+        error="; ".join(dict.fromkeys(errors)) or None,
+        traceback=next((score.traceback for score in scores if score.traceback), None),
+    )

@@ -1,0 +1,206 @@
+"""The one way to call a model server. It picks a replica, and tells an outage from a request that is at fault."""
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from infra.errors import InputError, RunError
+from infra.serving.quota import Quota
+from infra.serving.waits import Waits
+from infra.settings.schema import ServerSettings
+from infra.streams.broker import Broker
+
+_ATTEMPTS = 3  # of a request that gets a 5xx from a server that answers others
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 10.0
+_LONGEST_RETRY_AFTER = 3600.0
+_BYTES_PER_TOKEN = 3
+
+
+class ServerError(Exception):
+    """The server works, and has refused this request."""
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    body: bytes
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+    content_type: str = "application/json"
+
+
+@dataclass
+class Replica:
+    url: str
+    in_flight: int = 0
+    last_used: float = 0.0
+    rests_until: float = 0.0
+    backoff: float = _FIRST_BACKOFF
+    trouble: str = ""
+    probing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    last_probed: float = 0.0
+    worked: bool = False
+
+    def rest(self, trouble: str, seconds: float | None = None) -> None:
+        """Requests that fail together lengthen the rest once."""
+        now = time.monotonic()
+        if seconds is None and now >= self.rests_until:
+            seconds, self.backoff = self.backoff, min(2 * self.backoff, _LONGEST_BACKOFF)
+        self.rests_until, self.trouble = max(self.rests_until, now + (seconds or 0)), f"{self.url} {trouble}"
+
+
+def naive(replicas: Sequence[Replica], now: float) -> Replica | None:
+    """The healthy replica with the fewest requests in flight."""
+    healthy = [replica for replica in replicas if replica.rests_until <= now]
+    return min(healthy, key=lambda replica: (replica.in_flight, replica.last_used), default=None)
+
+
+class Router:
+    def __init__(self, server: ServerSettings, broker: Broker, waits: Waits, timeout: float) -> None:
+        """Use it on one event loop. `timeout` is for one request to one replica."""
+        if not server.urls:
+            raise InputError("only `run`, `score` and `check` launch replicas. Start them, and give server.urls")
+        self.model, self.tokenizer = server.model, server.tokenizer or server.model
+        self._replicas = [Replica(url.rstrip("/")) for url in server.urls]
+        self._quota, self._waits, self._timeout = Quota(server, broker, waits, timeout), waits, timeout
+        self._key = os.environ.get(server.api_key_env, "").strip() if server.api_key_env else ""
+        if server.api_key_env and not self._key:
+            raise InputError("the variable that server.api_key_env names is not set")
+        self._session: aiohttp.ClientSession | None = None
+        self._known_good: Request | None = None
+
+    async def post(self, path: str, body: Any) -> Any:
+        """Raises ServerError if the request is at fault, and RunError if no request could succeed."""
+        reply = await self.send(Request("POST", path, json.dumps(body).encode()))
+        if reply.status != 200:
+            raise ServerError(self._describe(reply))
+        return json.loads(reply.body)
+
+    async def send(self, request: Request) -> Reply:
+        """Wait out a 429, a connection error, or a 5xx while other requests fail too, and try other replicas."""
+        attempts = 0
+        while True:
+            replica, reply = await self._try(request)
+            if reply is None or reply.status in (408, 429):
+                continue
+            if reply.status in (401, 403, 404):
+                raise RunError(f"{replica.url} {self._describe(reply)}. Check its URL, model and key")
+            if reply.status < 500:
+                return reply
+            attempts += await self._works(replica)
+            if attempts == _ATTEMPTS:
+                return reply
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    async def _works(self, replica: Replica) -> bool:
+        """Whether a replica that has just refused a request answers one that has worked before."""
+        refused = time.monotonic()
+        async with replica.probing:
+            if self._known_good and replica.last_probed < refused:
+                async with self._quota.request(_estimate_tokens(self._known_good.body)) as use:
+                    reply, _ = await self._exchange(replica, self._known_good)
+                    use.tokens = _tokens_used(reply, use.tokens)
+                replica.last_probed, replica.worked = time.monotonic(), reply is not None and reply.status == 200
+            return replica.worked
+
+    async def _try(self, request: Request) -> tuple[Replica, Reply | None]:
+        """One attempt, on the best replica, as soon as one is healthy and the limits allow it."""
+        while True:
+            await self._until_one_is_healthy()
+            async with self._quota.request(_estimate_tokens(request.body)) as use:
+                if (replica := naive(self._replicas, time.monotonic())) is None:
+                    use.tokens = 0
+                    continue
+                reply, retry_after = await self._exchange(replica, request)
+                use.tokens = _tokens_used(reply, use.tokens)
+                use.retry_after = retry_after if len(self._replicas) == 1 else 0.0
+                return replica, reply
+
+    async def _until_one_is_healthy(self) -> None:
+        while naive(self._replicas, now := time.monotonic()) is None:
+            first = min(self._replicas, key=lambda replica: replica.rests_until)
+            await self._waits.pause(first.rests_until - now, first.trouble)
+
+    async def _exchange(self, replica: Replica, request: Request) -> tuple[Reply | None, float]:
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=min(5.0, self._timeout / 2)),
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+        )
+        replica.in_flight, replica.last_used = replica.in_flight + 1, time.monotonic()
+        try:
+            url = _join(replica.url, request.path)
+            async with self._session.request(request.method, url, data=request.body or None) as response:
+                reply = Reply(response.status, await response.read(), response.content_type)
+                retry_after = _seconds(response.headers.get("Retry-After"))
+        except aiohttp.ClientError as error:
+            replica.rest(f"cannot be reached ({type(error).__name__})")
+            return None, 0.0
+        except TimeoutError:
+            replica.rest("did not answer in time")
+            raise ServerError(f"timed out after {self._timeout:g} s") from None
+        finally:
+            replica.in_flight -= 1
+        if reply.status in (408, 429) or reply.status >= 500:
+            replica.rest(self._describe(reply), retry_after)
+        elif reply.status == 200:
+            replica.backoff = _FIRST_BACKOFF
+            if request.body:
+                self._known_good = request
+        return reply, retry_after or 0.0
+
+    def _describe(self, reply: Reply) -> str:
+        text = " ".join(reply.body[:2000].decode(errors="replace").split())
+        return f"answered {reply.status}: {(text.replace(self._key, '…') if self._key else text)[:300]}"
+
+
+def _join(base: str, path: str) -> str:
+    """A base URL with a path, such as `https://host/v1`, stands for the `/v1` of the OpenAI routes."""
+    if urlsplit(base).path and path.startswith("/v1/"):
+        return base + path.removeprefix("/v1")
+    return base.removesuffix("/v1") + path
+
+
+def _seconds(retry_after: str | None) -> float | None:
+    """`Retry-After` is a number of seconds or a date. Zero is no rest at all, so it gets the usual backoff."""
+    try:
+        is_date = ":" in (retry_after or "")
+        seconds = (
+            parsedate_to_datetime(retry_after or "").timestamp() - time.time() if is_date else float(retry_after or "")
+        )
+    except ValueError:
+        return None
+    return min(seconds, _LONGEST_RETRY_AFTER) if seconds > 0 else None
+
+
+def _estimate_tokens(body: bytes) -> int:
+    try:
+        fields = json.loads(body)
+        reply = int(fields.get("max_tokens") or fields.get("max_completion_tokens") or 0)
+    except (ValueError, TypeError, AttributeError):
+        reply = 0
+    return len(body) // _BYTES_PER_TOKEN + reply
+
+
+def _tokens_used(reply: Reply | None, estimate: int) -> int:
+    if reply is None or reply.status != 200:
+        return 0
+    try:
+        return int(json.loads(reply.body)["usage"]["total_tokens"])
+    except (ValueError, TypeError, KeyError):
+        return estimate

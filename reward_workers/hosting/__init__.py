@@ -1,0 +1,1 @@
+"""Running a reward, or a manager, in child processes."""

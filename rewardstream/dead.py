@@ -1,0 +1,69 @@
+"""`rewardstream dead`: the entries that no worker could finish."""
+
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+
+from infra.errors import InputError
+from infra.messages.codec import BadEntry, Fields, decode
+from infra.messages.types import Trajectory
+from infra.settings.config import Config
+from infra.streams.broker import Broker, as_dict
+from rewardstream.launcher.display import show
+from rewardstream.launcher.server import connected_to_run
+
+_PAGE = 100
+
+
+async def on_dead(config: Config, action: Callable[[Broker], Awaitable[None]]) -> None:
+    async with connected_to_run(config, show) as broker:
+        await action(broker)
+
+
+async def list_dead(broker: Broker) -> None:
+    """One JSON line for each entry."""
+    count = 0
+    async for entry_id, fields in _entries(broker):
+        names = {"reason": b"dead_reason", "stream": b"dead_stream", "group": b"dead_group", "sample": b"id"}
+        line = {"id": entry_id.decode()} | {key: _text(fields.get(name)) for key, name in names.items()}
+        print(json.dumps(line | {"response": _response(fields)}))
+        count += 1
+    show(f"{count} dead entries.")
+
+
+async def retry_dead(broker: Broker, ids: Sequence[str]) -> None:
+    """Put entries back on the streams that they came from: those with these ids, or all."""
+    wanted = {entry_id.encode() for entry_id in ids}
+    if unknown := wanted - {entry_id async for entry_id, _ in _entries(broker)}:
+        raise InputError(f"there is no dead entry {min(unknown).decode()}. `rewardstream dead list` shows the ids")
+    moved = kept = 0
+    async for entry_id, fields in _entries(broker):
+        if wanted and entry_id not in wanted:
+            continue
+        stream = _text(fields.get(b"dead_stream")) or ""
+        original = [item for pair in fields.items() if not pair[0].startswith(b"dead_") for item in pair]
+        if original and broker.keys.is_ours(stream):
+            moved += await broker.script("retry", [broker.keys.dead, stream], [entry_id, *original])
+        else:
+            kept += 1
+    show(f"{moved} entries are back on their streams." + f" {kept} have no content left, and stay." * bool(kept))
+
+
+async def _entries(broker: Broker) -> AsyncIterator[tuple[bytes, Fields]]:
+    """Those that are there now. One that is retried and dies again does not come round a second time."""
+    start = b"-"
+    for last, _ in await broker.call("XREVRANGE", broker.keys.dead, "+", "-", "COUNT", 1):
+        while page := await broker.call("XRANGE", broker.keys.dead, start, last, "COUNT", _PAGE):
+            for entry_id, flat in page:
+                yield entry_id, as_dict(flat)
+            start = b"(" + page[-1][0]
+
+
+def _text(value: bytes | None) -> str | None:
+    return None if value is None else value.decode(errors="replace")
+
+
+def _response(fields: Fields) -> str | None:
+    try:
+        return decode(Trajectory, fields).sample.response
+    except BadEntry:
+        return None

@@ -1,0 +1,85 @@
+import asyncio
+
+import pytest
+
+from infra.errors import InputError
+from infra.streams.broker import Broker
+from infra.streams.turns import TurnTaker, give_turn
+from rewardstream.launcher.cores import device_environment
+from rewardstream.session import config_of
+
+MODEL = {"use": "model", "kwargs": {"name": "m"}}
+LAUNCHED = {"use": "model", "server": {"model": "m", "replicas": 2}}
+
+
+def config(reward, **sections):
+    return config_of({"rewards": {"r": reward}, "trainer": {"steps": 1}, **sections})
+
+
+@pytest.mark.parametrize(
+    ("reward", "sections", "colocate"),
+    [
+        ("math", {}, False),
+        ("math", {"scoring": {"mode": "colocate"}}, True),
+        (MODEL, {}, True),
+        (MODEL, {"trainer": None}, False),
+        (MODEL, {"scoring": {"mode": "stream"}}, False),
+        (MODEL, {"scoring": {"devices": [1, 2]}}, False),
+        (MODEL, {"scoring": {"devices": "cpu"}}, False),
+        (MODEL, {"scoring": {"devices": [1, 2]}, "rollout": {"devices": [2, 3]}}, True),
+        ({"use": "model", "server": {"model": "m", "urls": "http://127.0.0.1:1"}}, {}, False),
+    ],
+)
+def test_the_mode_follows_from_the_devices(reward, sections, colocate):
+    chosen = config(reward, **sections)
+    assert chosen.mode.colocate == colocate
+    assert chosen.settings.trainer is None or chosen.trainer.max_staleness == (0 if colocate else 1)
+
+
+@pytest.mark.parametrize(
+    ("reward", "scoring", "message"),
+    [
+        (LAUNCHED, {}, "rewards.r.server.devices: a launched server cannot take turns"),
+        ({"use": "math", "pool": "a"}, {"pools": {"b": {}}}, "no reward has `pool: b`"),
+        ({"use": "math", "pool": "a"}, {"pools": {"a": {"shadow": True}}}, "every pool is a shadow"),
+        ({"use": "judge", "server": {"model": "m"}}, {}, "expected `urls`"),
+    ],
+)
+def test_what_cannot_work_is_refused(reward, scoring, message):
+    with pytest.raises(InputError, match=message):
+        config(reward, scoring=scoring)
+
+
+def test_replicas_spread_over_their_devices_within_the_visible_ones(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
+    assert [device_environment([1, 2], n)["CUDA_VISIBLE_DEVICES"] for n in range(3)] == ["5", "6", "5"]
+    assert device_environment(["cpu"], 0) == {"CUDA_VISIBLE_DEVICES": ""}
+
+
+async def test_a_turn_starts_only_when_the_last_holders_have_let_go_or_died(any_server, run_name):
+    holders, overlaps = set(), []
+
+    def taker(turn, name):
+        async def move(on_device):
+            if on_device:
+                overlaps.extend(other for other in holders if other[0] != turn)
+                holders.add((turn, name))
+            await asyncio.sleep(0.1)
+            if not on_device:
+                holders.discard((turn, name))
+
+        return TurnTaker(broker, turn, move)
+
+    async with Broker(any_server.url, run_name, lease=0.6) as broker:
+        takers = [taker("generate", 1), taker("generate", 2), taker("score", 1)]
+        serving = [asyncio.create_task(each.serve()) for each in takers]
+        await give_turn(broker, "generate")
+        async with takers[0].device(), takers[1].device():
+            changing = asyncio.create_task(give_turn(broker, "score"))
+            await asyncio.sleep(1.5)
+            assert not changing.done(), "work that outlasts the lease keeps the device"
+        async with takers[2].device():
+            assert holders == {("score", 1)}
+        serving[2].cancel()
+        await give_turn(broker, "train")
+    assert overlaps == []

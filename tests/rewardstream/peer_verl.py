@@ -1,0 +1,35 @@
+"""Runs in verl's environment: its reward loop scores a batch with a custom reward function."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import ray
+import verl
+from hydra import compose, initialize_config_dir
+from transformers import AutoTokenizer
+from verl.experimental.reward_loop import RewardLoopManager
+
+model, adapter, responses = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+with initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
+    function = [f"reward.custom_reward_function.path={adapter}", "reward.custom_reward_function.name=compute_score"]
+    config = compose("ppo_trainer", [f"actor_rollout_ref.model.path={model}", "reward.num_workers=2", *function])
+ray.init(num_cpus=2, include_dashboard=False)
+
+tokenizer = AutoTokenizer.from_pretrained(model)
+asked = tokenizer(["Go on."] * len(responses), return_tensors="pt")
+answered = tokenizer(responses, padding=True, padding_side="right", return_tensors="pt")
+mask = asked["attention_mask"].new_tensor(np.hstack([asked["attention_mask"], answered["attention_mask"]]))
+columns = {
+    "data_source": ["test"] * len(responses),
+    "reward_model": [{"ground_truth": "7"}] * len(responses),
+    "extra_info": [{"index": index} for index in range(len(responses))],
+}
+data = verl.DataProto.from_dict(
+    {"prompts": asked["input_ids"], "responses": answered["input_ids"], "attention_mask": mask},
+    {name: np.array(values, dtype=object) for name, values in columns.items()},
+)
+scored = RewardLoopManager(config).compute_rm_score(data)
+result = {"rewards": scored.batch["rm_scores"].sum(-1).tolist(), "failed": scored.non_tensor_batch["failed"].tolist()}
+print("\nRESULT", json.dumps(result))

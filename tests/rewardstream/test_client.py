@@ -1,0 +1,167 @@
+import asyncio
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from rewardstream import Client, InputError, RunError, Sample, Score
+from tests.support.files import write_code
+from tests.support.parts import peer_command
+from tests.support.processes import wait_for
+
+REWARD = "import time\ndef act(sample): return eval(sample.response)"
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    path = write_code(tmp_path_factory.mktemp("client") / "r.py", REWARD)
+    with Client.start({"act": {"use": f"{path}:act", "timeout": 1}}, workers=2) as client:
+        yield client
+
+
+@pytest.fixture
+def pool(commands, tmp_path, redis_server, run_name):
+    write_code(tmp_path / "r.py", REWARD)
+    config = {"run": run_name, "redis": {"url": redis_server.url}, "rewards": {"act": "r.py:act"}}
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    return [commands.start("reward-worker", "c.yaml") for _ in range(2)]
+
+
+def numbers(values):
+    return [Sample(response=str(value)) for value in values]
+
+
+def test_a_client_may_be_started_on_one_thread_and_used_on_another_and_leaves_nothing():
+    before = set(psutil.Process().children(recursive=True))
+    with ThreadPoolExecutor(1) as thread:
+        client = thread.submit(Client.start, rewards={"math": "math"}, workers=2).result()
+    with ThreadPoolExecutor(1) as thread, client:
+        [score] = thread.submit(
+            client.score, [Sample(response=r"\boxed{\frac{1}{3}}", ground_truth=r"\frac{1}{3}")]
+        ).result()
+        started = set(psutil.Process().children(recursive=True)) - before
+    assert score == Score(status="scored", reward=1.0, rewards={"math": 1.0}, metrics={}, error=None)
+    wait_for(lambda: not any(process.is_running() and process.status() != "zombie" for process in started), 5)
+    with pytest.raises(RunError, match="closed"):
+        client.score([])
+
+
+def test_threads_and_tasks_each_get_their_own_scores_and_time_limits_hold(client):
+    async def many():
+        return await asyncio.gather(*(client.ascore(numbers([n])) for n in range(3000)))
+
+    with ThreadPoolExecutor(6) as threads:
+        hanging = threads.submit(client.score, numbers(["time.sleep(99)"]))
+        batches = [threads.submit(client.score, numbers(range(n, n + 1500))) for n in range(4)]
+        assert [score.reward for [score] in asyncio.run(many())] == list(range(3000))
+    assert [[score.reward for score in batch.result()] for batch in batches] == [
+        list(range(n, n + 1500)) for n in range(4)
+    ]
+    assert hanging.result()[0].error == "act: timed out after 1 s"
+
+
+async def test_a_cancelled_call_disturbs_no_other(client):
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(client.ascore(numbers(["time.sleep(0.3) or 1"])), 0.05)
+    assert [score.reward for score in await client.ascore(numbers([2]))] == [2]
+    assert await client.ascore([]) == []
+
+
+@pytest.mark.parametrize(
+    ("sample", "message"),
+    [
+        ({"response": "1"}, "expected a Sample"),
+        (Sample(response="x" * 2**24), "larger than the limit"),
+        (Sample(extra={"f": print}), "cannot be sent"),
+        (Sample(data_source=7), "data_source"),
+    ],
+)
+def test_a_sample_that_cannot_be_sent_is_named(client, sample, message):
+    with pytest.raises(InputError, match=f"sample 1.*{message}"):
+        client.score([Sample(), sample])
+
+
+def test_the_adapters_turn_a_failure_into_what_the_user_chose(client):
+    def trl(on_failure):
+        chat = [
+            [{"role": "assistant", "content": text}] for text in ("sample.ground_truth + sample.step", "1 / 0", "None")
+        ]
+        state = type("State", (), {"global_step": 9})
+        function = client.for_trl(on_failure=on_failure, ground_truth="answer")
+        return function(
+            prompts=[[{"role": "user", "content": "q"}]] * 3,
+            completions=chat,
+            answer=[1, 2, 3],
+            image=[print] * 3,
+            trainer_state=state,
+        )
+
+    def verl(response, on_failure):
+        return asyncio.run(client.for_verl(on_failure=on_failure)("d", response, None, {"k": np.int64(5)}))
+
+    assert (trl(None), trl(-1)) == ([11, None, None], [11, -1, None])
+    assert verl("sample.extra['k']", -1) == {"score": 5, "failed": 0}
+    assert verl("1 / 0", -1) == {"score": -1, "failed": 1}
+    with pytest.raises(RunError, match=r"1 of 3 samples failed\. The first: act: ZeroDivisionError"):
+        trl("raise")
+    with pytest.raises(InputError, match="on_failure"):
+        verl("1", None)
+
+
+def test_eight_clients_get_their_own_scores_while_a_ninth_is_killed(pool, redis_server, run_name, tmp_path):
+    code = (
+        "import sys; from rewardstream import Client, Sample\n"
+        "url, run, first = sys.argv[1:]; wanted = range(int(first), int(first) + 500)\n"
+        "client = Client.connect(url, run)\n"
+        "while True:\n"
+        "    assert [s.reward for s in client.score([Sample(response=str(n)) for n in wanted])] == list(wanted)\n"
+        "    if first != '0': break"
+    )
+
+    def start(first):
+        return subprocess.Popen([sys.executable, "-c", code, redis_server.url, run_name, str(first)], cwd=tmp_path)
+
+    ninth = start(0)
+    wait_for(lambda: redis_server.client.keys(f"*{run_name}*reply*"))
+    eight = [start(1000 * n) for n in range(1, 9)]
+    wait_for(lambda: len(redis_server.client.keys(f"*{run_name}*reply*")) > 1)
+    ninth.kill()
+    assert [process.wait() for process in (*eight, ninth)] == [0] * 8 + [-9]
+    wait_for(lambda: redis_server.pending(f"rs:{{{run_name}}}:trajectories", "pool:default") == 0)
+    [left] = redis_server.client.keys(f"*{run_name}*reply*")
+    assert redis_server.client.ttl(left) > 0
+
+
+def run_peer(variable, script, *arguments):
+    command = [*peer_command(variable), Path(__file__).with_name(script), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(
+        next(line for line in done.stdout.splitlines() if line.startswith("RESULT ")).removeprefix("RESULT ")
+    )
+
+
+@pytest.mark.verl
+@pytest.mark.timeout(900)
+def test_verl_gets_its_rewards_through_the_adapter(pool, redis_server, run_name, tmp_path, real_model):
+    adapter = f"Client.connect({redis_server.url!r}, {run_name!r}).for_verl(on_failure=-1)"
+    code = f"from rewardstream import Client\ncompute_score = {adapter}"
+    responses = ["2", "1 / 0", "float(sample.ground_truth)", "sample.extra['index']"]
+    result = run_peer(
+        "TEST_VERL", "peer_verl.py", real_model, write_code(tmp_path / "adapter.py", code), json.dumps(responses)
+    )
+    assert result == {"rewards": [2, -1, 7, 3], "failed": [0, 1, 0, 0]}
+
+
+@pytest.mark.trl
+@pytest.mark.timeout(900)
+def test_trl_gets_its_rewards_through_the_adapter(tmp_path, tiny_model):
+    reward = write_code(tmp_path / "r.py", "def f(sample): return sample.ground_truth + sample.response.count('a')")
+    result = run_peer("TEST_TRL", "peer_trl.py", tiny_model, f"{reward}:f", tmp_path)
+    assert len(result["ours"]) == 3 and min(result["ours"]) >= 10
+    assert result["ours"] == pytest.approx(result["direct"])

@@ -1,0 +1,26 @@
+"""Colocate mode: giving the device to whichever role a batch still needs."""
+
+from collections.abc import Collection, Sequence
+
+from infra.streams.broker import Broker
+from infra.streams.turns import GENERATE, give_turn, scoring_turn
+from trainer.intake import Intake
+from trainer.join import GroupKey
+
+
+async def lend_device(broker: Broker, intake: Intake, keys: Sequence[GroupKey], pools: Collection[str]) -> None:
+    """Give turns until the groups are joined: to the agent workers, and then to each of `pools`."""
+
+    def needed() -> str | None:
+        """Whose turn it must be; nobody's while only other pools are missing; None when all is there."""
+        groups = [group for key in keys if (group := intake.open.get(key)) and group.is_generated()]
+        if len(groups) < len(keys):
+            return GENERATE
+        if not (unjoined := [group for group in groups if not group.joined()]):
+            return None
+        lacking = (pool for pool in sorted(pools) if not all(group.is_scored_by(pool) for group in unjoined))
+        return next(map(scoring_turn, lacking), "")
+
+    while (turn := needed()) is not None:
+        await give_turn(broker, turn)
+        await intake.until(lambda: needed() != turn)
