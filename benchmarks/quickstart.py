@@ -35,7 +35,7 @@ def measure(seed: str) -> str:
             run = psutil.Popen([*COMMAND, "run", folder / "config.yaml", f"seed={seed}"], stdout=log, stderr=log)
             while run.poll() is None:
                 peak = max(peak, memory_of(run))
-                time.sleep(1)
+                time.sleep(2)
         seconds = time.monotonic() - began
         if run.returncode:
             sys.exit((folder / "log").read_text())

@@ -15,11 +15,13 @@ from infra.messages.totals import add_pools
 from infra.messages.types import MAX_GROUP_SIZE, Score, Ticket, Trajectory
 from infra.streams.broker import Broker, counted
 from infra.tasks import race
+from producers.pace import Pace
 
 T = TypeVar("T")
 
 _MAX_IN_FLIGHT = 2048
 _MAX_BYTES_IN_FLIGHT = 64 * 2**20
+_LONGEST_WAIT_SECONDS = 24 * 3600  # in a queue that moves
 _MAX_AHEAD = 50_000  # scores that wait in memory behind a slow one, to come out in order
 
 
@@ -43,6 +45,7 @@ class Submitter:
 
     def __init__(self, broker: Broker, patience: float) -> None:
         self._broker, self._patience = broker, patience
+        self._pace = Pace(broker)
         self._client = secrets.token_hex(8)
         self._replies, self._last_reply = broker.keys.reply(self._client), b"0"
         self._numbers = itertools.count()
@@ -54,7 +57,8 @@ class Submitter:
 
     async def serve(self) -> None:
         """Must run while anyone calls `score`."""
-        await race(self._keep_sending(), self._keep_receiving())
+        watching = self._pace.watch(min(self._patience / 4, 10), lambda: bool(self._in_flight))
+        await race(self._keep_sending(), self._keep_receiving(), watching)
 
     async def close(self) -> None:
         """The reply stream would expire by itself, so this does not wait for a Redis that is away."""
@@ -63,8 +67,8 @@ class Submitter:
     async def score(self, samples: Iterable[tuple[T, Sample]]) -> AsyncIterator[tuple[T, Score]]:
         """Yield each sample's score with the caller's label for it, in order.
 
-        Neighbours with the same prompt are a group. When this call has had no score for `patience` seconds,
-        all that it has left is `failed`.
+        Neighbours with the same prompt are a group. When this call has had no score for `patience` seconds, and
+        the pools have made no headway either, all that it has left is `failed`.
         """
         caller, groups = _Caller(), _groups(samples)
         sent: deque[tuple[T, _Request]] = deque()
@@ -93,8 +97,7 @@ class Submitter:
 
     def _submit(self, group: list[tuple[T, Sample]], caller: _Caller) -> Iterator[tuple[T, _Request]]:
         name = f"{self._client}-{next(self._numbers)}"
-        # Each answer renews a caller's patience, so this is the last moment at which it could still be waiting.
-        deadline = round(time.time() + self._patience * (len(self._in_flight) + len(group)) + 1)
+        deadline = round(time.time() + self._patience + _LONGEST_WAIT_SECONDS)
         for index, (label, sample) in enumerate(group):
             place = {"group": name, "index": index, "size": len(group)}
             ticket = Ticket(id=f"{name}.{index}", kind="client", reply=self._client, deadline=deadline, **place)  # type: ignore[arg-type]
@@ -113,14 +116,17 @@ class Submitter:
         else:
             self._offer_room()
         try:
-            async with asyncio.timeout(caller.last_answer + self._patience - time.monotonic()):
+            async with asyncio.timeout(self._patience_left(caller)):
                 await caller.news.wait()
         except TimeoutError:
-            return False
+            return self._patience_left(caller) > 0
         finally:
             if caller in self._want_room:
                 self._want_room.remove(caller)
         return True
+
+    def _patience_left(self, caller: _Caller) -> float:
+        return max(caller.last_answer, self._pace.last_advance) + self._patience - time.monotonic()
 
     async def _giving_up(self) -> Score:
         notice = asyncio.ensure_future(self._broker.call("GET", self._broker.keys.waiting))

@@ -56,7 +56,13 @@ class Scorer:
             if reward.server:
                 more |= {"server": reward.server.model_dump(), "redis_url": broker.url}
             spec = replace(
-                base, use=reward.use, kwargs=reward.kwargs, timeout=reward.timeout, scope=reward.scope, **more
+                base,
+                cached=reward.cache,
+                use=reward.use,
+                kwargs=reward.kwargs,
+                timeout=reward.timeout,
+                scope=reward.scope,
+                **more,
             )
             return Runner(title, spec, reward, on_outage, inline=inline)
 
@@ -219,4 +225,6 @@ def _item(work: _Work, with_tokens: bool) -> bytes:
 def _fingerprint(runner: Runner) -> str:
     """Of a reward's code and arguments, wherever its file is."""
     spec, model = runner.spec, runner.settings.server and runner.settings.server.model
-    return hashlib.sha256(pack([runner.facts.digest, spec.use.rpartition(":")[2], spec.kwargs, model])).hexdigest()
+    return hashlib.sha256(
+        pack([runner.facts.digest, spec.use.rpartition(":")[2], spec.kwargs, spec.timeout, model])
+    ).hexdigest()

@@ -24,6 +24,7 @@ _WRONG = "I do not know."
 
 async def check(config: Config, stop: asyncio.Event, *, debug: bool) -> int:
     scores: list[Score] = []
+    seen: set[str | None] = set()
 
     async def try_everything() -> None:
         config.require("rewards")
@@ -31,7 +32,8 @@ async def check(config: Config, stop: asyncio.Event, *, debug: bool) -> int:
         if config.redis.url:
             async with connected(config, None, show) as (broker, _):
                 print(f"redis: {broker.address} answers")
-        rows = [Row(prompt="What is 2 + 2?", ground_truth="4")]
+        sources = {source for reward in config.rewards.values() for source in reward.data_sources}
+        rows = [Row(prompt="What is 2 + 2?", ground_truth="4", data_source=source) for source in sources or [None]]
         if config.settings.data:
             producer = await compute(make_producer, config)
             print(f"data: {len(producer.train)} prompts to train on, and {len(producer.held_out)} to evaluate on")
@@ -41,18 +43,28 @@ async def check(config: Config, stop: asyncio.Event, *, debug: bool) -> int:
         )
 
     async def score(submitter: Submitter, rows: Sequence[Row]) -> None:
-        samples = [_sample(row, response) for row in rows for response in (str(row.ground_truth or "Yes."), _WRONG)]
+        samples = [
+            _sample(row, response)
+            for row in rows
+            for response in ("Yes." if row.ground_truth is None else str(row.ground_truth), _WRONG)
+        ]
         async for sample, result in submitter.score((sample, sample) for sample in samples):
             scores.append(result)
+            seen.add(sample.data_source)
             values = ", ".join(
                 f"{name} {'-' if value is None else format(value, 'g')}" for name, value in result.rewards.items()
             )
             print(printable(f"{result.status}: {sample.response!r:.50}: {result.error or values}"))
 
     await race(try_everything(), stop.wait())
+    if stop.is_set():
+        return INTERRUPTED
     if failed := [score for score in scores if score.status == "failed"]:
         show(f"{failed[0].traceback or ''}{len(failed)} of {len(scores)} made-up responses could not be scored.")
-    return INTERRUPTED if stop.is_set() else 1 if failed else 0
+    elif idle := [name for name in config.rewards if all(score.rewards.get(name) is None for score in scores)]:
+        sources = f"The rows' data sources are {sorted(map(str, seen))}"
+        show(f"The reward {idle[0]!r} applied to no row. Check its `return` and its data_sources. {sources}.")
+    return 1 if failed or idle else 0
 
 
 def _on_its_own(config: Config) -> Config:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
+from infra.errors import RunError
 from infra.messages.codec import BadEntry, Fields, decode, encode
 from infra.messages.tokens import Tokens
 from infra.messages.types import Score, Ticket, Trajectory
@@ -17,6 +18,7 @@ from trainer.batch import Group
 from trainer.join import GroupKey, OpenGroup, key_of
 
 _ENTRIES_PER_READ = 512  # admission bounds how many there are in all
+_MIXED_ROUNDS = 3
 
 Message = Trajectory | Score
 
@@ -29,7 +31,10 @@ class Intake:
         on_shadow: Callable[[Score], None],
         rescore_through: bytes = b"0-0",
     ) -> None:
-        """A group with a score whose entry id is up to `rescore_through` is sent to be scored again."""
+        """A group with a score whose entry id is up to `rescore_through` is sent to be scored again.
+
+        So is one that two versions of a reward have scored.
+        """
         self._keys, self._is_wanted, self._on_shadow = broker.keys, is_wanted, on_shadow
         self._rescore_through = _order(rescore_through)
         self._trajectories = Consumer(broker, broker.keys.trajectories, TRAINER, sole=True)
@@ -93,6 +98,8 @@ class Intake:
         """A group goes through a new round whole, since a reward may need all of it."""
         if not (joined := group.joined()) or joined[0].trajectory.ticket.round not in group.distrusted_rounds:
             return
+        if len(group.mixed_rounds) > _MIXED_ROUNDS:
+            raise RunError("the reward workers of one pool run different versions of its rewards. Restart the old ones")
         carrier = next((entry_id for entry_id, _ in group.trajectories.values() if entry_id), None)
         if carrier is None:
             return

@@ -25,6 +25,9 @@ class OpenGroup:
     scores: dict[tuple[int, int], dict[str, Score]] = field(default_factory=dict)
     """By the sample's index and the round, and then by pool."""
     distrusted_rounds: set[int] = field(default_factory=set)
+    fingerprints: dict[tuple[int, str], str] = field(default_factory=dict)
+    """The first of each round and pool."""
+    mixed_rounds: set[int] = field(default_factory=set)
     trajectory_entries: list[bytes] = field(default_factory=list)
     score_entries: list[bytes] = field(default_factory=list)
 
@@ -32,6 +35,10 @@ class OpenGroup:
         """The first to arrive counts, unless it is a failure and was retried. A stand-in has no entry id."""
         index, round_ = message.ticket.index, message.ticket.round
         if isinstance(message, Score):
+            first = message.fingerprint and self.fingerprints.setdefault((round_, message.pool), message.fingerprint)
+            if first != message.fingerprint:
+                self.mixed_rounds.add(round_)
+                self.distrusted_rounds.add(round_)
             by_pool = self.scores.setdefault((index, round_), {})
             if message.pool not in by_pool or by_pool[message.pool].status == "failed":
                 by_pool[message.pool] = message

@@ -49,6 +49,9 @@ def main() -> None:
     except BaseException as error:
         if not is_unittest_success(error):
             kind = "output" if isinstance(error, OSError) and error.errno == 27 else "error"  # EFBIG
+            files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+            if isinstance(error, ModuleNotFoundError) and files[-1] == "<tests>" and "<solution>" not in files:
+                kind = "tests"
             verdict = f"{kind}: {type(error).__name__}: {error}"[:300].removesuffix(": ")
     write(job["report"], verdict.encode(errors="replace"))
     leave(0)

@@ -24,12 +24,15 @@ class Use:
     retry_after: float = 0.0
 
 
+def name_of(server: ServerSettings) -> str:
+    """In keys. Rewards that use one model at the same URLs share its limits."""
+    return hashlib.sha256(repr((server.model, sorted(server.urls))).encode()).hexdigest()[:12]
+
+
 class Quota:
     def __init__(self, server: ServerSettings, broker: Broker, waits: Waits, timeout: float) -> None:
         self._broker, self._waits, self._timeout = broker, waits, timeout
-        self._keys = broker.keys.quota(
-            hashlib.sha256(repr((server.model, sorted(server.urls))).encode()).hexdigest()[:12]
-        )
+        self._keys = broker.keys.quota(name_of(server))
         self._request_ms = _MINUTE_MS / server.requests_per_minute if server.requests_per_minute else 0
         self._token_ms = _MINUTE_MS / server.tokens_per_minute if server.tokens_per_minute else 0
         self._concurrency = server.concurrency or 0

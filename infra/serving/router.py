@@ -1,6 +1,7 @@
 """The one way to call a model server. It picks a replica, and tells an outage from a request that is at fault."""
 
 import asyncio
+import contextlib
 import json
 import os
 import time
@@ -13,15 +14,18 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from infra.errors import InputError, RunError
-from infra.serving.quota import Quota
+from infra.messages.values import pack, unpack
+from infra.serving.quota import Quota, name_of
 from infra.serving.waits import Waits
 from infra.settings.schema import ServerSettings
 from infra.streams.broker import Broker
+from infra.tasks import race
 
 _ATTEMPTS = 3  # of a request that gets a 5xx from a server that answers others
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 10.0
 _LONGEST_RETRY_AFTER = 3600.0
 _BYTES_PER_TOKEN = 3
+_WEEK = 7 * 24 * 3600
 
 
 class ServerError(Exception):
@@ -40,7 +44,7 @@ class Reply(NamedTuple):
     content_type: str = "application/json"
 
 
-@dataclass
+@dataclass(eq=False)
 class Replica:
     url: str
     in_flight: int = 0
@@ -58,6 +62,11 @@ class Replica:
         if seconds is None and now >= self.rests_until:
             seconds, self.backoff = self.backoff, min(2 * self.backoff, _LONGEST_BACKOFF)
         self.rests_until, self.trouble = max(self.rests_until, now + (seconds or 0)), f"{self.url} {trouble}"
+
+
+class _Silence(Exception):
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
 
 
 def naive(replicas: Sequence[Replica], now: float) -> Replica | None:
@@ -79,6 +88,7 @@ class Router:
             raise InputError("the variable that server.api_key_env names is not set")
         self._session: aiohttp.ClientSession | None = None
         self._known_good: Request | None = None
+        self._broker, self._known_good_key = broker, broker.keys.known_good(name_of(server))
 
     async def post(self, path: str, body: Any) -> Any:
         """Raises ServerError if the request is at fault, and RunError if no request could succeed."""
@@ -89,51 +99,64 @@ class Router:
 
     async def send(self, request: Request) -> Reply:
         """Wait out a 429, a connection error, or a 5xx while other requests fail too, and try other replicas."""
-        attempts = 0
+        attempts, candidates = 0, list(self._replicas)
         while True:
-            replica, reply = await self._try(request)
+            try:
+                replica, reply = await self._try(request, candidates)
+            except _Silence as silence:
+                candidates.remove(silence.replica)
+                if candidates:
+                    continue
+                raise ServerError(f"timed out after {self._timeout:g} s") from None
             if reply is None or reply.status in (408, 429):
                 continue
-            if reply.status in (401, 403, 404):
+            # A gateway that moderates answers 403 to a single input.
+            if reply.status in (401, 404) or (reply.status == 403 and not await self._works(replica)):
                 raise RunError(f"{replica.url} {self._describe(reply)}. Check its URL, model and key")
-            if reply.status < 500:
-                return reply
-            attempts += await self._works(replica)
-            if attempts == _ATTEMPTS:
+            if reply.status == 200 and request.body:
+                await self._remember(request)
+            if reply.status < 500 or (attempts := attempts + await self._works(replica)) == _ATTEMPTS:
                 return reply
 
     async def close(self) -> None:
         if self._session:
             await self._session.close()
 
+    async def _remember(self, request: Request) -> None:
+        """Keep a request that works, also for processes that have had none. It is how a replica is probed."""
+        is_first, self._known_good = self._known_good is None, request
+        if is_first:
+            await race(self._broker.call("SET", self._known_good_key, pack(request), "EX", _WEEK), asyncio.sleep(0.2))
+
     async def _works(self, replica: Replica) -> bool:
         """Whether a replica that has just refused a request answers one that has worked before."""
         refused = time.monotonic()
         async with replica.probing:
+            if not self._known_good and (shared := await self._broker.call("GET", self._known_good_key)):
+                self._known_good = Request(*unpack(shared))
             if self._known_good and replica.last_probed < refused:
+                reply = None
                 async with self._quota.request(_estimate_tokens(self._known_good.body)) as use:
-                    reply, _ = await self._exchange(replica, self._known_good)
+                    with contextlib.suppress(_Silence):
+                        reply, _ = await self._exchange(replica, self._known_good)
                     use.tokens = _tokens_used(reply, use.tokens)
                 replica.last_probed, replica.worked = time.monotonic(), reply is not None and reply.status == 200
             return replica.worked
 
-    async def _try(self, request: Request) -> tuple[Replica, Reply | None]:
+    async def _try(self, request: Request, candidates: Sequence[Replica]) -> tuple[Replica, Reply | None]:
         """One attempt, on the best replica, as soon as one is healthy and the limits allow it."""
         while True:
-            await self._until_one_is_healthy()
+            while naive(candidates, now := time.monotonic()) is None:
+                first = min(candidates, key=lambda replica: replica.rests_until)
+                await self._waits.pause(first.rests_until - now, first.trouble)
             async with self._quota.request(_estimate_tokens(request.body)) as use:
-                if (replica := naive(self._replicas, time.monotonic())) is None:
+                if (replica := naive(candidates, time.monotonic())) is None:
                     use.tokens = 0
                     continue
                 reply, retry_after = await self._exchange(replica, request)
                 use.tokens = _tokens_used(reply, use.tokens)
                 use.retry_after = retry_after if len(self._replicas) == 1 else 0.0
                 return replica, reply
-
-    async def _until_one_is_healthy(self) -> None:
-        while naive(self._replicas, now := time.monotonic()) is None:
-            first = min(self._replicas, key=lambda replica: replica.rests_until)
-            await self._waits.pause(first.rests_until - now, first.trouble)
 
     async def _exchange(self, replica: Replica, request: Request) -> tuple[Reply | None, float]:
         self._session = self._session or aiohttp.ClientSession(
@@ -153,15 +176,13 @@ class Router:
             return None, 0.0
         except TimeoutError:
             replica.rest("did not answer in time")
-            raise ServerError(f"timed out after {self._timeout:g} s") from None
+            raise _Silence(replica) from None
         finally:
             replica.in_flight -= 1
         if reply.status in (408, 429) or reply.status >= 500:
             replica.rest(self._describe(reply), retry_after)
         elif reply.status == 200:
             replica.backoff = _FIRST_BACKOFF
-            if request.body:
-                self._known_good = request
         return reply, retry_after or 0.0
 
     def _describe(self, reply: Reply) -> str:

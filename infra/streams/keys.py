@@ -6,12 +6,12 @@ from infra.settings.pools import Pool
 
 AGENTS = "agents"
 TRAINER = "trainer"
-SHADOW = "shadow:"
+POOL, SHADOW = "pool:", "shadow:"
 
 
 def pool_group(pool: Pool) -> str:
     """Trimming passes over groups whose name starts with SHADOW."""
-    return (SHADOW if pool.shadow else "pool:") + pool.name
+    return (SHADOW if pool.shadow else POOL) + pool.name
 
 
 class Keys:
@@ -48,6 +48,9 @@ class Keys:
     def quota(self, server: str) -> list[str]:
         """The hash with the times at which a server's limits next allow a request, and the requests in flight."""
         return [f"{self._prefix}quota:{server}", f"{self._prefix}quota:{server}:requests"]
+
+    def known_good(self, server: str) -> str:
+        return f"{self._prefix}good:{server}"
 
     def contents(self, pools: Iterable[Pool]) -> list[str]:
         """What starting afresh deletes. The lease is its holder's, the cache stays valid, and the rest expires."""

@@ -1,12 +1,18 @@
 """Whether the response's code passes the tests in the ground truth."""
 
+import ast
 import re
+import textwrap
 from typing import Any
 
 from infra.messages.sample import Sample
 from infra.sandbox.sandbox import Limits, Sandbox
 
-_BLOCK = re.compile(r"^```[ \t]*(\w*)[^\n`]*\n(.*?)(?:^```|\Z)", re.MULTILINE | re.DOTALL)
+# A fence without a language must start its line, or one in a docstring would count.
+_BLOCK = re.compile(
+    r"^(?:```|[ \t]*(?:<\w+>[ \t]*)?```(?=\w))[ \t]*(\w*)[^\n`]*\n(.*?)(?:^[ \t]*```[ \t]*(?:</\w+>)?\r?$|\Z)",
+    re.MULTILINE | re.DOTALL,
+)
 _DEFINITION = re.compile(r"^(async def|def|class) ", re.MULTILINE)
 
 
@@ -19,19 +25,42 @@ class Code:
         self._sandbox = Sandbox(Limits(**limits), isolate=sandbox)
 
     def __call__(self, sample: Sample) -> dict[str, Any]:
-        tests = sample.ground_truth
-        if isinstance(tests, list) and all(isinstance(line, str) for line in tests):
-            tests = "\n".join(tests)
-        if not isinstance(tests, str) or not tests.strip():
-            raise ValueError("the ground truth must be a test program, or a list of its lines")
-        compile(tests, "the ground truth", "exec")  # broken tests are a failure, and no fault of the solution
-        outcome = self._sandbox.run(code_in(sample.response), tests)
+        outcome = self._sandbox.run(code_in(sample.response), _program(sample.ground_truth))
+        if outcome.reason.startswith("tests: "):
+            raise ValueError(f"the tests cannot run: {outcome.reason.removeprefix('tests: ')}")
         return {"score": float(outcome.passed), "reason": outcome.reason}
 
 
 def code_in(response: str) -> str:
     """The last fenced block of Python that defines something, else the last one, else the whole response."""
-    blocks: list[str] = [
-        code for language, code in _BLOCK.findall(response) if language.lower() in ("", "py", "python", "python3")
-    ]
+    found = _BLOCK.findall(response)
+    blocks = [textwrap.dedent(code) for language, code in found if language.lower() in ("", "py", "python", "python3")]
     return [response, *blocks, *filter(_DEFINITION.search, blocks)][-1]
+
+
+def _program(tests: Any) -> str:
+    """The tests, with calls for those that are only defined. Tests that are broken are no fault of the solution."""
+    if isinstance(tests, list) and all(isinstance(line, str) for line in tests):
+        tests = "\n".join(tests)
+    if not isinstance(tests, str):
+        raise ValueError("the ground truth must be a test program, or a list of its lines")
+    tree = ast.parse(tests, "the ground truth")
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    calls, has_cases = [], False
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef) and any("TestCase" in ast.unparse(base) for base in node.bases):
+            has_cases = True
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and node.name not in used:
+            if node.name != "check" and not node.name.lower().startswith("test"):
+                continue
+            if not isinstance(node, ast.FunctionDef) or node.args.args:
+                raise ValueError(f"the tests define {node.name!r}, and never call it")
+            calls.append(f"{node.name}()")
+    statements = (node for node in tree.body if not isinstance(node, ast.FunctionDef | ast.ClassDef))
+    if not (
+        calls
+        or has_cases
+        or any(isinstance(n, ast.Assert | ast.Call | ast.Raise) for s in statements for n in ast.walk(s))
+    ):
+        raise ValueError("the tests check nothing, so any solution would pass")
+    return "\n".join([tests, *calls, *(["__import__('unittest').main()"] if has_cases else [])])

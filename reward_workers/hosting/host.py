@@ -11,6 +11,7 @@ which stops the clock, or `["fatal", message]`, which stops the worker.
 """
 
 import asyncio
+import signal
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -62,7 +63,7 @@ class Host:
                     task.cancel()
 
     def _load(self, spec: Spec) -> None:
-        self._timeout = spec.timeout
+        self._timeout = spec.call_timeout
         try:
             self.reward = load_reward(spec, self._waits, lambda message: self._reply(["fatal", message]))
         except InputError as error:
@@ -75,9 +76,12 @@ class Host:
     def _call(self, number: int, packed: Sequence[bytes]) -> None:
         start, items = time.perf_counter(), _items(packed)
         try:
-            results = self._results(self.reward.style.call(items), items)
+            returned = self.reward.style.call(items)
+            # An async function behind a plain wrapper still works, one call at a time.
+            results = self._results(asyncio.run(returned) if asyncio.iscoroutine(returned) else returned, items)
         except BaseException as error:  # sys.exit too
             results = self._raised(error)
+        signal.alarm(0)  # one that the call left set would go off in another
         self._reply(["results", number, time.perf_counter() - start, results])
 
     async def _call_async(self, number: int, packed: Sequence[bytes]) -> None:

@@ -23,8 +23,8 @@ class Call:
     done: Callable[[Sequence[Result]], None]
     may_share: bool = True
     """Whether a reward that takes many samples may get it along with other calls."""
-    suspect: bool = False
-    """It was running when a host was lost. It has a host to itself now, and that attempt counts."""
+    cohort: object = None
+    """Set if it was running when a host was lost. Calls of one cohort now have a host to themselves."""
 
 
 Job = list[Call]
@@ -64,7 +64,7 @@ class Lane:
     @property
     def is_open(self) -> bool:
         """Whether it can take a job now."""
-        reserved = bool(self.sent) and next(iter(self.sent.values()))[0].suspect
+        reserved = bool(self.sent) and next(iter(self.sent.values()))[0].cohort is not None
         return self._silence is not None and not self._silence.expired() and not reserved
 
     async def start(self) -> None:
@@ -121,10 +121,13 @@ class Lane:
             ending = await channel.close()
             jobs, self.sent = list(self.sent.values()), {}
             running = len(jobs) if self.facts.is_async else 1
-            failure = Result.timed_out(self._spec.timeout) if timed_out else Result(error=f"its process {ending}")
+            failure = Result.timed_out(self._spec.call_timeout) if timed_out else Result(error=f"its process {ending}")
             # A first crash is never certain: it may have come from outside, or from what earlier calls left behind.
             self._owner.lost(jobs[:running], jobs[running:], failure, certain=timed_out)
+            digest = self.facts.digest
             await self.start()
+            if self.facts.digest != digest:
+                raise RunError(f"{self._owner.title}: its code has changed since the worker started. Start it again")
 
     def _take(self, messages: list[Any]) -> None:
         for kind, *content in messages:
@@ -144,7 +147,7 @@ class Lane:
     def _restart_clock(self) -> None:
         """A sync host starts a call when it answers the one before, so no wait in a queue counts as time."""
         assert self._silence is not None
-        limit = self._spec.timeout + (_ASYNC_GRACE_SECONDS + self._spec.timeout / 4) * self.facts.is_async
+        limit = self._spec.call_timeout + (_ASYNC_GRACE_SECONDS + self._spec.call_timeout / 4) * self.facts.is_async
         self._silence.reschedule(asyncio.get_running_loop().time() + limit if self.sent and self._timed else None)
 
     async def _ask(self, channel: Channel, message: list[Any], answer: str) -> Any:

@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,12 @@ class Spec:
     truth_column: str | None = None
     manager_of: Sequence[str] | None = None
     """For a manager: the rewards in whose files it may be registered."""
+    cached: bool = False
+
+    @property
+    def call_timeout(self) -> float:
+        """With a server, `timeout` is for each replica that a request tries."""
+        return self.timeout * max(1, len(self.server["urls"])) + 0.5 if self.server else self.timeout
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,9 @@ def load_reward(spec: Spec, waits: Waits, on_fatal: Callable[[str], None]) -> Re
     target = _find_manager(spec) if spec.manager_of is not None else _find_reward(spec)
     if not callable(target):
         raise InputError(f"{spec.use} is not a function: its type is {type(target).__name__}")
-    digest = _digest(target, set(sys.modules) - modules_before)
+    digest = _digest(
+        target, set(sys.modules) - modules_before, with_neighbours=spec.cached and spec.use not in BUILTINS
+    )
     services = _Services(spec, waits, on_fatal)
     kwargs = {**services.wanted_by(target), **spec.kwargs}
     if inspect.isclass(target):
@@ -73,7 +82,7 @@ def load_reward(spec: Spec, waits: Waits, on_fatal: Callable[[str], None]) -> Re
         style = manager_style(target, kwargs)
     else:
         style = _in_scope(style_of(target, kwargs, RunFacts(spec.steps, spec.truth_column)), spec.scope)
-    is_async = any(map(inspect.iscoroutinefunction, (target, inspect.unwrap(target), type(target).__call__)))
+    is_async = any(map(inspect.iscoroutinefunction, (target, type(target).__call__)))
     return Reward(style, is_async, digest, getattr(target, "move", None) if spec.use in BUILTINS else None)
 
 
@@ -103,14 +112,19 @@ def _in_scope(style: Style, scope: str | None) -> Style:
     return style if scope is None else replace(style, scope="group" if scope == "group" else "sample")
 
 
-def _digest(target: Any, imported: set[str]) -> str:
+def _digest(target: Any, imported: set[str], *, with_neighbours: bool) -> str:
+    """A function may import its neighbours only when it runs. A cache must not outlive a change in those either."""
+
     def file_of(name: str) -> str:
         return str(vars(sys.modules[name]).get("__file__") or "") if sys.modules.get(name) else ""
 
     ours = [str(Path(file_of(name)).parent) for name in ("infra", "reward_workers")]
     libraries = (*ours, *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")))
     files = {file for name in imported if not (file := file_of(name)).startswith(libraries)}
-    files.add(file_of(getattr(target, "__module__", "")))
+    files.add(own := file_of(getattr(target, "__module__", "")))
+    if with_neighbours and own:
+        packages = [marker.parent for marker in Path(own).parent.glob("*/__init__.py")]
+        files.update(map(str, chain(Path(own).parent.glob("*.py"), *(package.rglob("*.py") for package in packages))))
     digests = sorted(hashlib.sha256(Path(file).read_bytes()).digest() for file in files if Path(file).is_file())
     return hashlib.sha256(b"".join(digests)).hexdigest()
 

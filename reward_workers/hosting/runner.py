@@ -77,10 +77,13 @@ class Runner:
         free = list(new)
         while self._queue and free:
             lane = free[0] if len(free) == 1 else min(free, key=lambda lane: len(lane.sent) + len(new[lane]))
-            if len(lane.sent) + len(new[lane]) >= (1 if self._queue[0].suspect else depth):
+            cohort = self._queue[0].cohort
+            if len(lane.sent) + len(new[lane]) >= (depth if cohort is None else 1):
                 break
-            new[lane].append(job := self._next_job())
-            if job[0].suspect:
+            new[lane].append(self._next_job())
+            if cohort is not None:
+                while self._queue and self._queue[0].cohort is cohort:
+                    new[lane].append(self._next_job())
                 free.remove(lane)
         for lane, jobs in new.items():
             if jobs:
@@ -101,16 +104,17 @@ class Runner:
             self._failed(job, results[0])
 
     def lost(self, running: list[Job], queued: list[Job], failure: Result, certain: bool) -> None:
-        """Fail the call that is surely at fault, if there is one. The others run again."""
+        """Fail the call that is surely at fault, if there is one. Else run each half of the suspects by itself."""
         calls = [call for job in running for call in job]
         self._put_first([call for job in queued for call in job])
         if certain and running:
             self._resize(len(running[0]), self.spec.timeout)
-        if len(calls) == 1 and (certain or calls[0].suspect):
+        if len(calls) == 1 and (certain or calls[0].cohort is not None):
             self._failed(calls, failure)
         else:
-            for call in calls:
-                call.suspect, call.may_share = True, False
+            halves = object(), object()
+            for place, call in enumerate(calls):
+                call.cohort, call.may_share = halves[2 * place // len(calls)], False
             self._put_first(calls)
 
     def waiting(self, outage: str) -> None:

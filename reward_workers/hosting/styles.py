@@ -60,6 +60,8 @@ def style_of(function: Callable[..., Any], kwargs: Mapping[str, Any], facts: Run
 
         return Style(call_with_lists, takes_many=True)
     _check_call(function, [None], kwargs, _STYLES)
+    if next(iter(parameters.values())).kind is inspect.Parameter.VAR_POSITIONAL:
+        raise InputError("it takes `*args`, which hides its style. If a decorator wraps it, use functools.wraps there")
     if next(iter(parameters)) == "samples":
         scope: Any = getattr(function, "scope", "group")
         return Style(lambda items: function([item.sample for item in items], **kwargs), True, scope)

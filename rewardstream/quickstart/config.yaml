@@ -23,7 +23,7 @@ scoring:
   workers: 1
 
 trainer:
-  steps: 35
+  steps: 30
   groups_per_step: 8
   learning_rate: 1.0e-5
   max_staleness: 1 # sample the next batch while this one is trained on

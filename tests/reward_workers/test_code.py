@@ -1,6 +1,7 @@
 import os
 import shutil
 import socket
+import textwrap
 
 import psutil
 import pytest
@@ -29,7 +30,16 @@ def code():
 
 
 @pytest.mark.parametrize(
-    "tests", [TESTS, TESTS.split("\n"), UNITTEST, "if __name__ == '__main__':\n    assert add(2, 3) == 5"]
+    "tests",
+    [
+        TESTS,
+        TESTS.split("\n"),
+        "def test_add():\n    assert add(2, 3) == 5",
+        UNITTEST.removesuffix("unittest.main()"),
+        UNITTEST.replace("main()", "main(exit=False)"),
+        UNITTEST,
+        "if __name__ == '__main__':\n    assert add(2, 3) == 5",
+    ],
 )
 def test_only_a_right_solution_passes(code, tests):
     assert code(RIGHT + "if __name__ == '__main__':\n    input()", tests) == (1, "passed")
@@ -61,7 +71,7 @@ def test_a_loop_ends_at_the_limit_with_all_that_it_started(code):
     marker = f"9{os.getpid()}"
     start = f"subprocess.Popen(['sleep', '{marker}'], start_new_session=True)"
     solution = f"import subprocess\nfor _ in range(20): {start}\nwhile 1: pass"
-    result = load("code", seconds=1, processes=30)(Sample(response=solution, ground_truth="pass"))
+    result = load("code", seconds=1, processes=30)(Sample(response=solution, ground_truth="assert True"))
     assert result == {"score": 0, "reason": "time: it ran for more than 1 s"}
     wait_for(lambda: not any(marker in (p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])), seconds=5)
 
@@ -83,9 +93,18 @@ def test_it_sees_no_file_variable_or_network_of_ours(code, tmp_path, monkeypatch
     assert code("import os", "assert 'MY_SECRET' not in os.environ and not os.access('/usr', os.W_OK)") == (1, "passed")
 
 
-def test_broken_tests_are_a_failure_and_not_a_zero(code):
-    with pytest.raises(SyntaxError):
-        code(RIGHT, "assert add(")
+@pytest.mark.parametrize(
+    ("tests", "cause"),
+    [
+        ("assert add(", "never closed"),
+        ("def check(candidate):\n    assert candidate(1, 1) == 2", "define 'check', and never call it"),
+        ("import math\nexpected = 5", "check nothing"),
+        ("import not_installed\nassert add(1, 1)", "cannot run: ModuleNotFoundError"),
+    ],
+)
+def test_broken_tests_are_a_failure_and_not_a_number(code, tests, cause):
+    with pytest.raises((SyntaxError, ValueError), match=cause):
+        code(RIGHT, tests)
 
 
 def test_it_refuses_to_run_without_bubblewrap(monkeypatch):
@@ -97,6 +116,8 @@ def test_it_refuses_to_run_without_bubblewrap(monkeypatch):
 def test_the_code_is_found_in_a_response():
     assert code_in(f"Try:\n```python\n{RIGHT}```\nUse it:\n```python\nadd(1, 2)\n```\n```text\n3\n```") == RIGHT
     assert code_in(f"```\r\n{RIGHT}") == code_in(RIGHT) == RIGHT
+    assert code_in(f"<answer>```python\n{RIGHT}```</answer>") == RIGHT
+    assert code_in("1. Write:\n" + textwrap.indent(f"```python\n{RIGHT}```\n", "   ") + "2. Run it.") == RIGHT
 
 
 @pytest.mark.slow

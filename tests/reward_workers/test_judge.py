@@ -93,6 +93,7 @@ def test_an_unreadable_verdict_is_asked_for_again_and_is_never_a_number(kwargs, 
 @pytest.mark.parametrize(
     "retry_after", [lambda: "1", lambda: formatdate(time.time() + 2, usegmt=True)], ids=["seconds", "date"]
 )
+@pytest.mark.slow
 def test_retry_after_is_honoured_and_does_not_count_as_time(retry_after):
     with Endpoint(lambda text, n: (429, {}, {"Retry-After": retry_after()}) if n < 2 else says(text)) as server:
         [score] = scores_of(judge(server, timeout=0.5), ['{"score": 0.8}'])
@@ -101,6 +102,7 @@ def test_retry_after_is_honoured_and_does_not_count_as_time(retry_after):
 
 
 @pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.slow
 def test_a_judge_that_never_answers_fails_a_client_in_the_end_and_says_why(status):
     with Endpoint(lambda *_: (status, {"error": "busy"})) as server:
         [score] = scores_of(judge(server, timeout=0.5), ["a"], patience=2)
@@ -108,6 +110,7 @@ def test_a_judge_that_never_answers_fails_a_client_in_the_end_and_says_why(statu
     assert "gave up after 2.5 s" in score.error and f"answered {status}" in score.error
 
 
+@pytest.mark.slow
 def test_a_request_that_is_at_fault_fails_alone_and_an_outage_fails_none():
     outage = threading.Event()
 
@@ -155,6 +158,7 @@ def test_four_workers_stay_under_their_limits_together_and_none_fails_for_waitin
     assert min(later - first for first, later in zip(server.times, server.times[30:], strict=False)) >= 3
 
 
+@pytest.mark.slow
 def test_a_limit_on_tokens_goes_by_what_was_really_spent():
     with Endpoint(echo) as server:
         scores = scores_of(
@@ -177,6 +181,24 @@ def test_replicas_share_the_work_and_one_may_die():
             wait_for(lambda: len(second.requests) >= 15)
         assert second.most_in_flight <= 12
         assert [score.reward for score in scoring.result()] == [n / 100 for n in range(100)]
+
+
+def test_a_frozen_replica_fails_no_sample():
+    with Endpoint(echo) as healthy, Endpoint(lambda *_: time.sleep(30)) as frozen:
+        assert [score.reward for score in scores_of(judge(healthy, frozen, timeout=1), ['{"score": 1}'] * 8)] == [1] * 8
+    assert frozen.requests
+
+
+@pytest.mark.parametrize("status", [403, 500])
+@pytest.mark.slow
+def test_a_process_that_has_only_had_a_bad_request_still_fails_it_alone(status):
+    with Endpoint(lambda text, _: (status, {}) if text == "bad" else says(text)) as server:
+        rewards = judge(server)
+        rewards["j"]["processes"] = 2
+        with Client.start(rewards) as client:
+            assert client.score([Sample(response='{"score": 1}')])[0].reward == 1
+            scores = client.score([Sample(response="bad")] * 2)
+    assert all(f"answered {status}" in score.error and "gave up" not in score.error for score in scores)
 
 
 def test_launched_replicas_are_healthy_before_the_first_request():

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from infra.errors import InputError
+from infra.errors import InputError, RunError
 from infra.messages.values import pack
 from infra.settings.schema import RewardSettings
 from infra.tasks import race
@@ -122,6 +122,7 @@ async def test_a_file_may_have_any_name_and_its_own_trainer_module(tmp_path, nam
         ("\nimport not_installed", "ModuleNotFoundError: No module named 'not_installed' (r.py, line 2)"),
         ("def score(:", "SyntaxError"),
         ("import os; os._exit(3)", "while it loaded, its process exited with status 3"),
+        ("def score(*args, **kwargs): return 0", "use functools.wraps"),
         ("score = 1", "is not a function"),
         ("def score(response, truth): ...", "missing a required argument: 'truth'"),
         ("from infra import mine", "rewardstream has a package named 'infra' too"),
@@ -178,3 +179,52 @@ async def test_a_batch_of_the_wrong_length_fails_and_shifts_no_score(tmp_path):
         (None, "returned [], not a list of 1"),
         (2, None),
     ]
+
+
+async def test_one_crash_does_not_make_an_async_reward_run_one_sample_at_a_time(tmp_path):
+    code = """
+        import asyncio, os
+
+        running = set()
+
+        async def company(sample):
+            running.add(id(sample))
+            await asyncio.sleep(0.05)
+            if sample.response == "crash":
+                os._exit(1)
+            count = len(running)
+            await asyncio.sleep(0.05)
+            running.remove(id(sample))
+            return count
+    """
+    crash, *healthy = await results_of(
+        f"{write_code(tmp_path / 'r.py', code)}:company", [{"response": "crash"}] + [{}] * 31
+    )
+    assert crash.error == "its process exited with status 1"
+    assert [result.value for result in healthy] == [1, 2, 2, *[4] * 4, *[8] * 8, *[16] * 16]
+
+
+@pytest.mark.parametrize("call", ["inner(sample)", "asyncio.run(inner(sample))"])
+async def test_an_async_function_behind_a_plain_wrapper_works(tmp_path, call):
+    code = f"""
+        import asyncio, functools
+
+        async def inner(sample):
+            return 1
+
+        @functools.wraps(inner)
+        def f(sample):
+            return {call}
+    """
+    assert [result.value for result in await results_of(f"{write_code(tmp_path / 'r.py', code)}:f", [{}])] == [1]
+
+
+async def test_an_alarm_that_one_call_leaves_set_does_not_reach_the_next(tmp_path):
+    samples = [{"response": "signal.alarm(1)"}, {"response": "signal.alarm(0)"}]
+    assert (await results_of(f"{write_code(tmp_path / 'unruly.py', UNRULY)}:act", samples))[1].value == 0
+
+
+async def test_a_child_is_never_replaced_by_another_version(tmp_path):
+    with pytest.raises(RunError, match="its code has changed"):
+        edit_and_crash = {"response": "print('# edited', file=open(__file__, 'a'), flush=True) or os._exit(1)"}
+        await results_of(f"{write_code(tmp_path / 'unruly.py', UNRULY)}:act", [edit_and_crash])

@@ -140,9 +140,9 @@ def test_the_cache_is_bounded_and_knows_the_code_the_arguments_and_the_sample(
 ):
     write_code(tmp_path / "helper.py", "FACTOR = 1")
     code = """
-        from helper import FACTOR
-
         def f(sample, plus):
+            from helper import FACTOR
+
             print(sample.response, file=open("calls", "a"))
             return FACTOR / len(sample.response) + plus
     """

@@ -95,6 +95,7 @@ def test_work_outlives_one_killed_worker_after_another(pool):
     assert len(pool.commands.living()) == 3, "only the last worker, its child and that one's sweeper are left"
 
 
+@pytest.mark.slow
 def test_slow_is_not_dead(pool):
     pool.hold.touch()
     workers = [pool.start("redis.lease=1.5"), pool.start("redis.lease=1.5")]
@@ -121,6 +122,7 @@ def test_a_worker_that_wakes_after_its_lease_adds_no_second_score(pool):
     assert pool.rewards() == [1, 2]
 
 
+@pytest.mark.slow
 def test_an_entry_that_kills_workers_goes_to_dead_without_its_batch(pool):
     pool.push("a", "poison", "ccc")
     while not pool.is_done():

@@ -12,7 +12,7 @@ import pytest
 from rewardstream import Client, InputError, RunError, Sample, Score
 from tests.support.files import write_code
 from tests.support.parts import peer_command
-from tests.support.processes import wait_for
+from tests.support.processes import eventually, wait_for
 
 REWARD = "import time\ndef act(sample): return eval(sample.response)"
 
@@ -51,6 +51,7 @@ def test_a_client_may_be_started_on_one_thread_and_used_on_another_and_leaves_no
         client.score([])
 
 
+@pytest.mark.slow
 def test_threads_and_tasks_each_get_their_own_scores_and_time_limits_hold(client):
     async def many():
         return await asyncio.gather(*(client.ascore(numbers([n])) for n in range(3000)))
@@ -113,6 +114,7 @@ def test_the_adapters_turn_a_failure_into_what_the_user_chose(client):
         verl("1", None)
 
 
+@pytest.mark.slow
 def test_eight_clients_get_their_own_scores_while_a_ninth_is_killed(pool, redis_server, run_name, tmp_path):
     code = (
         "import sys; from rewardstream import Client, Sample\n"
@@ -135,6 +137,14 @@ def test_eight_clients_get_their_own_scores_while_a_ninth_is_killed(pool, redis_
     wait_for(lambda: redis_server.pending(f"rs:{{{run_name}}}:trajectories", "pool:default") == 0)
     [left] = redis_server.client.keys(f"*{run_name}*reply*")
     assert redis_server.client.ttl(left) > 0
+
+
+@pytest.mark.slow
+async def test_waiting_in_a_queue_that_moves_uses_up_no_patience(pool, redis_server, run_name):
+    await eventually(lambda: all("scoring with" in worker.log.read_text() for worker in pool))
+    with Client.connect(redis_server.url, run_name, patience=2) as client:
+        calls = await asyncio.gather(*(client.ascore(numbers(["time.sleep(0.1) or 1"])) for _ in range(80)))
+    assert [score.reward for [score] in calls] == [1] * 80
 
 
 def run_peer(variable, script, *arguments):

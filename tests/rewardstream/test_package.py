@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.files import eval_lines, read_jsonl, write_code
-from tests.support.parts import ROOT, public_data
+from tests.support.parts import ROOT, downloaded, public_data
 from tests.support.processes import Commands
 
 
@@ -70,3 +70,13 @@ def test_the_gsm8k_example_runs_on_the_published_file(commands, tmp_path, real_m
     [line] = read_jsonl(tmp_path / "out/metrics.jsonl")
     assert (line["samples/trained"], line["samples/failed"]) == (32, 0)
     assert line["response/tokens"] > 20
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_the_reward_model_example_runs(commands, tmp_path):
+    downloaded("distilbert/distilgpt2")
+    commands.run("run", ROOT / "examples/reward_model/config.yaml", "output=out", "trainer.steps=1", "data.eval=null")
+    [line] = read_jsonl(tmp_path / "out/metrics.jsonl")
+    assert (line["samples/trained"], line["groups/with_signal"]) == (32, 4)
+    assert line["reward/mean"] == pytest.approx(line["reward/positive"] + 4 * line["reward/varied"])

@@ -107,6 +107,7 @@ def test_in_colocate_mode_the_roles_take_turns(commands, tmp_path, tiny_model, r
     assert "at" not in turns, turns
 
 
+@pytest.mark.slow
 def test_check_tries_data_and_rewards_and_loads_no_model(commands, tmp_path, tiny_model):
     path = write_project(tmp_path, tiny_model)
     done = commands.run("check", path)
@@ -125,3 +126,5 @@ def test_check_tries_data_and_rewards_and_loads_no_model(commands, tmp_path, tin
     )
     assert "KeyError: 'tests'" in commands.run("check", path, status=1).stderr
     assert "there is no file" in commands.run("check", path, "rewards.ok=gone.py:f", status=2).stderr
+    write_code(tmp_path / "bad.py", "def f(sample): 1.0")
+    assert "'f' applied to no row" in commands.run("check", path, status=1).stderr

@@ -81,6 +81,7 @@ def test_a_finished_run_goes_on_with_another_learning_rate_from_the_same_weights
         assert change.partition("=")[0] in refusal and "--fresh" in refusal
 
 
+@pytest.mark.slow
 def test_roles_started_by_hand_finish_and_a_late_worker_takes_its_share(
     commands, tmp_path, tiny_model, redis_server, run_name
 ):

@@ -55,6 +55,7 @@ def test_each_row_gets_one_line_in_order(commands, tmp_path, env):
     ("name", "wrong_labels"),
     [("gsm8k_solutions.jsonl", []), ("math_solutions.jsonl", [f"math-3-{n}" for n in range(8)])],
 )
+@pytest.mark.slow
 def test_math_agrees_with_the_published_labels(commands, tmp_path, name, wrong_labels):
     rows = read_jsonl(public_data(name))
     commands.run("score", public_data(name), "--reward", "math", "--out", "scores.jsonl")
@@ -70,6 +71,7 @@ def test_a_config_gives_weights_arguments_and_modules_beside_it(commands, tmp_pa
     assert (line["reward"], line["rewards"]) == (6.0, {"long": 12.0})
 
 
+@pytest.mark.slow
 def test_with_a_url_it_uses_the_workers_that_run_and_leaves_nothing(commands, tmp_path, redis_server, run_name):
     config = {"run": run_name, "redis": {"url": redis_server.url}, "rewards": {"n": {"use": "r.py:act", "timeout": 2}}}
     (tmp_path / "c.yaml").write_text(json.dumps(config))

@@ -16,6 +16,7 @@ from infra.settings.schema import TrainerSettings
 from infra.streams.broker import Broker
 from infra.streams.progress import latest_progress
 from rewardstream import Sample
+from tests.support.processes import eventually
 from trainer.batch import Scored, make_batch
 from trainer.failures import Failures
 from trainer.intake import Intake
@@ -79,6 +80,26 @@ async def test_a_second_trainer_is_refused_while_the_first_lives_and_fences_it_a
             with pytest.raises(RunError, match="taken over"):
                 await first.publish(Progress(policy_version=1))
             assert await latest_progress(broker) == Progress(policy_version=2)
+
+
+async def test_a_group_that_two_versions_of_a_reward_have_scored_is_scored_again(any_server, run_name):
+    def add_scores(round_, *fingerprints):
+        for score, fingerprint in zip(SCORES, fingerprints, strict=True):
+            again = replace(score, ticket=replace(score.ticket, round=round_), fingerprint=fingerprint)
+            any_server.client.xadd(keys.scores, encode(again))
+
+    async with Broker(any_server.url, run_name) as broker:
+        keys, intake, stop = broker.keys, Intake(broker, lambda ticket: True, print), asyncio.Event()
+        await broker.create_groups([*keys.training_groups([]), (keys.trajectories, "pool:default")])
+        for trajectory in TRAJECTORIES:
+            any_server.client.xadd(keys.trajectories, encode(trajectory))
+        add_scores(0, "old", "new", "new")
+        serving = asyncio.create_task(intake.serve(stop))
+        await eventually(lambda: any_server.client.xlen(keys.trajectories) == 6)
+        add_scores(1, "new", "new", "new")
+        assert [score.fingerprint for _, score in await intake.group(("train", 1, 0))] == ["new"] * 3
+        stop.set()
+        await serving
 
 
 def test_a_torn_line_of_metrics_is_dropped(tmp_path):

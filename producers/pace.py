@@ -1,0 +1,51 @@
+"""Whether the pools are getting through their work. A client that waits in a moving queue does not give up."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from redis.exceptions import ResponseError
+
+from infra.streams.broker import Broker, as_dict
+from infra.streams.keys import POOL
+
+
+class Pace:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self.last_advance = -float("inf")
+
+    async def watch(self, interval: float, is_waiting: Callable[[], bool]) -> None:
+        """During an outage, others' scores count only while there is a queue: our own samples may be the stuck ones."""
+        before: dict[str, int] = {}
+        while True:
+            await asyncio.sleep(interval)
+            pools = await self._pools() if is_waiting() else {}
+            finished = {
+                name: sum(_count(g, b"entries-read") - g[b"pending"] for g in groups) for name, groups in pools.items()
+            }
+            queued = {name for name, groups in pools.items() if any(_count(group, b"lag") for group in groups)}
+            busy = queued | {name for name, groups in pools.items() if any(group[b"pending"] for group in groups)}
+            all_advance = busy and all(finished[name] != before.get(name, finished[name]) for name in busy)
+            if all_advance and (queued or not await self._broker.call("EXISTS", self._broker.keys.waiting)):
+                self.last_advance = time.monotonic()
+            before = finished
+
+    async def _pools(self) -> dict[str, list[dict[bytes, Any]]]:
+        """Each pool's consumer groups: that on `trajectories`, and that on its stream of groups, if it has one."""
+        keys, pools = self._broker.keys, {}
+        for group in await self._groups(keys.trajectories):
+            if (name := group[b"name"].decode()).startswith(POOL):
+                pools[name] = [group, *await self._groups(keys.groups(name.removeprefix(POOL)))]
+        return pools
+
+    async def _groups(self, stream: str) -> list[dict[bytes, Any]]:
+        with contextlib.suppress(ResponseError):  # there is no such stream
+            return [as_dict(group) for group in await self._broker.call("XINFO", "GROUPS", stream)]
+        return []
+
+
+def _count(group: dict[bytes, Any], field: bytes) -> int:
+    return int(group.get(field) or 0)
