@@ -5,6 +5,7 @@ from typing import Any
 
 from infra.errors import InputError
 from infra.messages.types import Row
+from infra.settings.agents import COLUMN
 from infra.settings.schema import Columns, Source
 from producers.columns import Record
 from producers.tables import read_source
@@ -36,6 +37,8 @@ def _row(record: Record, columns: Columns, needs_ground_truth: bool) -> Row:
     if columns.data_source:
         required("data_source", columns.data_source, source)
     source = None if source in (None, "") else record.text("data_source", source)
+    if (agent := record.take(COLUMN)) is not None:
+        record.rest[COLUMN] = agent
     values = {"prompt": prompt, "ground_truth": truth, "data_source": source, "extra": record.rest}
     record.check_size(values)
     return Row(prompt=prompt, ground_truth=truth, data_source=source, extra=record.rest)

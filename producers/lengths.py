@@ -34,10 +34,10 @@ def within_limit(rows: Sequence[tuple[str, Row]], encoder: PromptEncoder, config
 def _limit(context: int | None, config: Config) -> tuple[float, str]:
     room = float("inf") if context is None else context - config.rollout.max_new_tokens
     if room < 1:
-        raise InputError(f"rollout.max_new_tokens leaves no room for a prompt in the model's context of {context}")
+        raise InputError(f"rollout.max_new_tokens leaves no room for a prompt in the context of {context}")
     if (chosen := config.data.max_prompt_tokens) and chosen <= room:
         return chosen, "data.max_prompt_tokens"
-    return room, f"the model's context of {context}, less rollout.max_new_tokens"
+    return room, f"the context of {context}, less rollout.max_new_tokens"
 
 
 def _lengths(rows: Sequence[tuple[str, Row]], encoder: PromptEncoder, per_call: int = _ROWS_PER_CALL) -> Iterator[int]:

@@ -4,8 +4,10 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from infra.errors import InputError
 from infra.messages.codec import encode
 from infra.messages.types import Progress, Prompt, Row, Ticket
+from infra.settings.agents import agent_of
 from infra.settings.config import Config
 from infra.streams.agreement import check_agreement
 from infra.streams.broker import Broker, counted
@@ -24,6 +26,11 @@ class Producer:
         self._config, data = config, config.data
         train = read_rows(data.train, data.columns, needs_ground_truth=needs_ground_truth)
         held_out = read_rows(data.eval, data.columns, needs_ground_truth=needs_ground_truth)
+        for place, row in (*train, *held_out):
+            try:
+                agent_of(row, config.settings)
+            except InputError as error:
+                raise InputError(f"{place}: {error}") from None
 
         from infra.models.chat import PromptEncoder
         from producers.lengths import within_limit

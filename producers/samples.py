@@ -45,9 +45,11 @@ def _sample(record: Record) -> Sample:
     chat = record.chat("messages", messages) if messages else []
     if response is None and not any(message["role"] == "assistant" for message in chat):
         raise record.error("`messages` has no assistant's message to score, and there is no `response`")
-    text = "" if response is None else record.text("response", response)
+    text = Sample(messages=chat).response if response is None else record.text("response", response)
     if chat and response is not None and chat[-1]["role"] != "assistant":
         prompt, chat = prompt or chat, [*chat, {"role": "assistant", "content": text}]
+    evidence = record.rest.pop("evidence") if isinstance(record.rest.get("evidence"), dict) else {}
+    stop_reason = record.rest.pop("stop_reason") if isinstance(record.rest.get("stop_reason"), str) else None
     sample = Sample(
         prompt=record.text_or_chat("prompt", prompt) if prompt not in (None, []) else "",
         response=text,
@@ -55,6 +57,8 @@ def _sample(record: Record) -> Sample:
         ground_truth=record.ground_truth(),
         data_source=None if source in (None, "") else record.text("data_source", source),
         token_count=record.count("token_count"),
+        stop_reason=stop_reason,
+        evidence=evidence,
         extra=record.rest,
     )
     record.check_size(essentials(sample))

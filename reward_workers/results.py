@@ -12,7 +12,6 @@ from infra.usercode import describe
 _MAX_METRICS_BYTES = 2**20
 _MAX_ERROR_CHARACTERS = 1000
 _MAX_TRACEBACK_CHARACTERS = 8000
-_SHORTEST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 3600.0
 
 
 class Result(NamedTuple):
@@ -53,8 +52,7 @@ def from_return(returned: Any, logged: Mapping[str, Any] | None = None) -> Resul
 
 def from_exception(error: BaseException) -> Result:
     if isinstance(error, Unavailable):
-        delay = min(max(_SHORTEST_RETRY_SECONDS, error.retry_after), _LONGEST_RETRY_SECONDS)
-        return Result(error=str(error)[:_MAX_ERROR_CHARACTERS], retry_after=delay)
+        return Result(error=str(error)[:_MAX_ERROR_CHARACTERS], retry_after=error.delay)
     trace = "".join(traceback.format_exception(error))
     return Result(error=describe(error)[:_MAX_ERROR_CHARACTERS], traceback=trace[-_MAX_TRACEBACK_CHARACTERS:])
 

@@ -6,7 +6,6 @@ in the call that acknowledges them, and a complete group becomes one entry of th
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,13 +19,10 @@ from infra.streams.broker import Broker
 from infra.streams.consume import Handler, consume
 from infra.streams.consumer import Consumer, Entry, Member, Output
 from infra.streams.keys import pool_group
+from infra.streams.outages import Outages
 from infra.streams.turns import TurnTaker, scoring_turn
 from infra.tasks import race, together
 from reward_workers.scorer import Scorer
-
-log = logging.getLogger(__name__)
-
-_OUTAGE_NOTICE_SECONDS = 10
 
 Scoring = list[tuple[Trajectory, Callable[[Score], None]]]
 
@@ -37,8 +33,8 @@ class RewardWorker:
     ) -> None:
         """`search` lists the folders in which a reward's module may be. `inline` runs rewards in this process."""
         self._config, self._pool, self._broker = config, pool, broker
-        self._outages: asyncio.Queue[str] = asyncio.Queue(1)
-        self._scorer = Scorer(config, pool, broker, search, self._note_outage, inline)
+        self._outages = Outages(broker, None if pool.shadow else broker.keys.waiting)
+        self._scorer = Scorer(config, pool, broker, search, self._outages.note, inline)
         takes_turns = pool.name in config.mode.taking_turns
         self._turns = TurnTaker(broker, scoring_turn(pool.name), self._scorer.move) if takes_turns else None
         self._consumer = Consumer(broker, broker.keys.trajectories, pool_group(pool))
@@ -58,7 +54,7 @@ class RewardWorker:
             await self._broker.create_groups([(self._gathered.stream, self._gathered.group)])
             handler = Handler(self._room_for_groups, decode_members, self._score_groups, self._give_up_group)
             handlers.append(consume(self._gathered, handler, stop))
-        beside = [self._scorer.serve(), self._announce_outages(), *([self._turns.serve()] if self._turns else [])]
+        beside = [self._scorer.serve(), self._outages.announce(), *([self._turns.serve()] if self._turns else [])]
         await race(together(*handlers), *beside)
 
     async def close(self) -> None:
@@ -94,7 +90,7 @@ class RewardWorker:
         for group, kept in zip(groups, sound, strict=True):
             for trajectory, done in group:
                 if reason := _reason_not_to_score(trajectory):
-                    done(self._scorer.failed(trajectory.ticket, reason))
+                    done(replace(self._scorer.failed(trajectory.ticket, reason), traceback=trajectory.traceback))
                 else:
                     kept.append((trajectory, done))
         if any(sound):
@@ -124,20 +120,6 @@ class RewardWorker:
         keys, ticket = self._broker.keys, score.ticket
         self.finished += 1
         return Output(keys.reply(ticket.reply) if ticket.kind == "client" else keys.scores, encode(score), part)
-
-    def _note_outage(self, reason: str) -> None:
-        if self._outages.empty():
-            self._outages.put_nowait(reason)
-
-    async def _announce_outages(self) -> None:
-        """Say why work waits, in the log and to whoever looks into Redis."""
-        while True:
-            reason = await self._outages.get()
-            log.warning("%s", reason)
-            if not self._pool.shadow:
-                text = reason.encode(errors="backslashreplace")
-                await self._broker.call("SET", self._broker.keys.waiting, text, "EX", 3 * _OUTAGE_NOTICE_SECONDS)
-            await asyncio.sleep(_OUTAGE_NOTICE_SECONDS)
 
 
 def _decode_one(fields: Fields) -> list[Trajectory]:

@@ -7,21 +7,45 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from infra.errors import InputError, RunError, Unavailable
+    from agent_workers.conversation import Conversation, Reply
+    from agent_workers.tools.toolbox import Tools
+    from infra.errors import InputError, RunError, ServerError, Unavailable
     from infra.messages.sample import Sample
+    from infra.serving.chat_model import ChatModel
+    from reward_workers.builtins.code import passes_tests
     from reward_workers.managers import manager
     from rewardstream.client import Client, Score
 
-__all__ = ["Client", "InputError", "RunError", "Sample", "Score", "Unavailable", "manager"]
+__all__ = [
+    "ChatModel",
+    "Client",
+    "Conversation",
+    "InputError",
+    "Reply",
+    "RunError",
+    "Sample",
+    "Score",
+    "ServerError",
+    "Tools",
+    "Unavailable",
+    "manager",
+    "passes_tests",
+]
 
 _HOMES = {
+    "ChatModel": "infra.serving.chat_model",
     "Client": "rewardstream.client",
+    "Conversation": "agent_workers.conversation",
     "InputError": "infra.errors",
+    "Reply": "agent_workers.conversation",
     "RunError": "infra.errors",
     "Sample": "infra.messages.sample",
     "Score": "rewardstream.client",
+    "ServerError": "infra.errors",
+    "Tools": "agent_workers.tools.toolbox",
     "Unavailable": "infra.errors",
     "manager": "reward_workers.managers",
+    "passes_tests": "reward_workers.builtins.code",
 }
 
 
@@ -30,5 +54,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'rewardstream' has no attribute {name!r}")
     from rewardstream.shadowing import check_not_shadowed
 
-    check_not_shadowed("infra", "reward_workers", *(["producers"] if _HOMES[name] == "rewardstream.client" else []))
+    package = _HOMES[name].partition(".")[0]
+    check_not_shadowed("infra", *(("reward_workers", "producers") if package == "rewardstream" else [package]))
     return getattr(importlib.import_module(_HOMES[name]), name)

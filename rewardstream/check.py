@@ -14,6 +14,7 @@ from producers.submit import Submitter
 from rewardstream.launcher.display import show
 from rewardstream.launcher.scoring import for_scoring_only
 from rewardstream.launcher.server import connected
+from rewardstream.rehearsal import check_policy_servers, rehearse
 from rewardstream.roles import make_producer
 from rewardstream.session import with_scoring
 
@@ -38,16 +39,14 @@ async def check(config: Config, stop: asyncio.Event, *, debug: bool) -> int:
             producer = await compute(make_producer, config)
             print(f"data: {len(producer.train)} prompts to train on, and {len(producer.held_out)} to evaluate on")
             rows = _a_few(producer.train + producer.held_out)
+        made_up = [(row, text) for row in rows for text in (_right(row), _WRONG)]
+        samples = await rehearse(config, made_up) if config.settings.agents else [_sample(*pair) for pair in made_up]
+        await check_policy_servers(config)
         await with_scoring(
-            _on_its_own(config), lambda submitter: score(submitter, rows), show, patience=_PATIENCE, debug=debug
+            _on_its_own(config), lambda submitter: score(submitter, samples), show, patience=_PATIENCE, debug=debug
         )
 
-    async def score(submitter: Submitter, rows: Sequence[Row]) -> None:
-        samples = [
-            _sample(row, response)
-            for row in rows
-            for response in ("Yes." if row.ground_truth is None else str(row.ground_truth), _WRONG)
-        ]
+    async def score(submitter: Submitter, samples: Sequence[Sample]) -> None:
         async for sample, result in submitter.score((sample, sample) for sample in samples):
             scores.append(result)
             seen.add(sample.data_source)
@@ -73,7 +72,7 @@ def _on_its_own(config: Config) -> Config:
         name: pool.model_copy(update={"shadow": False, "workers": 1}) for name, pool in config.scoring.pools.items()
     }
     changes = {"redis": RedisSettings(), "scoring": config.scoring.model_copy(update={"pools": pools, "workers": 1})}
-    return for_scoring_only(Config(config.settings.model_copy(update=changes), config.path))
+    return for_scoring_only(config.changed(**changes))
 
 
 def _a_few(rows: Sequence[Row]) -> list[Row]:
@@ -82,6 +81,10 @@ def _a_few(rows: Sequence[Row]) -> list[Row]:
     for row in rows[:_ROWS]:
         others.pop(row.data_source, None)
     return [*rows[:_ROWS], *others.values()][:_MOST_ROWS]
+
+
+def _right(row: Row) -> str:
+    return "Yes." if row.ground_truth is None else str(row.ground_truth)
 
 
 def _sample(row: Row, response: str) -> Sample:

@@ -106,9 +106,7 @@ def reward_worker(
 
     _execute(
         "reward-worker",
-        lambda stop: run_reward_worker(
-            load_config(config, overrides or []), pool, replica, search or config.parent, stop, debug=debug
-        ),
+        lambda stop: run_reward_worker(load_config(config, overrides or []), pool, replica, search, stop, debug=debug),
     )
 
 

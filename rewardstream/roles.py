@@ -1,6 +1,7 @@
 """Each role as a process: check its input, connect, and serve until the run is done or a signal comes."""
 
 import asyncio
+import importlib
 import logging
 import os
 import sys
@@ -13,7 +14,7 @@ from infra.messages.types import DEFAULT_POOL
 from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.streams.progress import wait_until_done
-from infra.tasks import compute, race
+from infra.tasks import compute, race, together
 from reward_workers.builtins import NEED_GROUND_TRUTH
 from rewardstream.launcher.cores import device_environment
 from rewardstream.launcher.readiness import announce_ready, is_launched
@@ -54,24 +55,22 @@ async def run_agent_worker(config: Config, replica: int, stop: asyncio.Event) ->
     os.environ.update(device_environment(config.rollout.devices, replica))
     async with _connect(config) as broker:
 
-        def load() -> "AgentWorker":
-            from agent_workers.worker import AgentWorker
+        async def start() -> "AgentWorker":
+            module = await compute(importlib.import_module, "agent_workers.worker")  # slow, and a signal may come
+            worker: AgentWorker = module.AgentWorker(config, broker, config.search)
+            await together(worker.start(), broker.create_groups(broker.keys.training_groups(config.pools)))
+            return worker
 
-            return AgentWorker(config, broker)
-
-        loading = asyncio.ensure_future(compute(load))
-        await race(
-            asyncio.gather(loading, broker.create_groups(broker.keys.training_groups(config.pools))), stop.wait()
-        )
+        await race(starting := asyncio.ensure_future(start()), stop.wait())
         if not stop.is_set():
             announce_ready()
-            await _serve_until_done(loading.result().serve(stop), config, broker, stop)
+            await _serve_until_done(starting.result().serve(stop), config, broker, stop)
 
 
 async def run_reward_worker(
-    config: Config, name: str | None, replica: int, search: Path, stop: asyncio.Event, *, debug: bool
+    config: Config, name: str | None, replica: int, search: Path | None, stop: asyncio.Event, *, debug: bool
 ) -> None:
-    """A reward's module may be installed, in the folder `search`, or in the working directory."""
+    """`search` is where a reward's module may be, in place of the config's folder."""
     from reward_workers.worker import RewardWorker
 
     config.require("rewards")
@@ -86,7 +85,9 @@ async def run_reward_worker(
         log.info("scoring with %s, in %s", ", ".join(pool.rewards), config.mode)
 
     async with _connect(config) as broker:
-        worker = RewardWorker(config, pool, broker, [str(search.absolute()), os.getcwd()], inline=debug)
+        worker = RewardWorker(
+            config, pool, broker, [str(search), os.getcwd()] if search else config.search, inline=debug
+        )
         try:
             await race(start(), stop.wait())
             if not stop.is_set():

@@ -86,7 +86,7 @@ class ScoreJob:
         rewards = {name: reward.model_copy(update=timeout) for name, reward in config.rewards.items()}
         pools = {p.name: p.settings.model_copy(update=workers) for p in config.pools if p.name != DEFAULT_POOL}
         scoring = config.scoring.model_copy(update={**workers, "pools": pools})
-        return Config(config.settings.model_copy(update={"rewards": rewards, "scoring": scoring}), config.path)
+        return config.changed(rewards=rewards, scoring=scoring)
 
     def _check_file(self, rewards: dict[str, RewardSettings]) -> int:
         """Read the file once before anything is scored, so that a bad row costs no work. Returns its length."""

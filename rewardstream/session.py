@@ -10,7 +10,8 @@ from infra.settings.load import settings_of
 from infra.streams.broker import Broker
 from infra.tasks import race, together
 from producers.submit import Submitter
-from rewardstream.launcher.scoring import search_path, start_servers, start_workers
+from rewardstream.launcher.model_servers import start_servers
+from rewardstream.launcher.scoring import start_workers
 from rewardstream.launcher.server import connected
 from rewardstream.launcher.supervisor import Supervisor
 
@@ -34,14 +35,17 @@ async def with_scoring(
         longest = max((reward.timeout for reward in config.settings.rewards.values()), default=0)
         submitter = Submitter(broker, _FOR_EVER if debug else patience + longest)
 
+        async def score() -> None:
+            await race(work(submitter), submitter.serve())
+
         async def run() -> None:
             if config.redis.url:
-                return await race(work(submitter), submitter.serve())
+                return await score()
             served = await start_servers(config, processes)
             if debug:
-                return await _with_inline_workers(served, broker, lambda: race(work(submitter), submitter.serve()))
+                return await _with_inline_workers(served, broker, score)
             await start_workers(served, broker, processes, workers)
-            return await race(work(submitter), submitter.serve())
+            return await score()
 
         try:
             await race(run(), server.failure(), processes.failure())
@@ -57,6 +61,6 @@ def config_of(values: Mapping[str, Any]) -> Config:
 async def _with_inline_workers(config: Config, broker: Broker, work: Callable[[], Awaitable[None]]) -> None:
     from reward_workers.worker import RewardWorker
 
-    workers = [RewardWorker(config, pool, broker, search_path(config), inline=True) for pool in config.pools]
+    workers = [RewardWorker(config, pool, broker, config.search, inline=True) for pool in config.pools]
     await together(*(worker.start() for worker in workers))
     await race(work(), *(worker.serve(asyncio.Event()) for worker in workers))

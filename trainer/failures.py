@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 _EMPTY_BATCHES_IN_A_ROW = 3
 _ADVICE = (
-    "After you have fixed the reward, the same command scores these rollouts again and goes on. "
+    "After the fix, the same command scores these rollouts again, replaces those that an agent failed, and goes on. "
     "They keep the rows that they were made from, so a fault in the data needs --fresh."
 )
 

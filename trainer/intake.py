@@ -8,7 +8,7 @@ from functools import partial
 from infra.errors import RunError
 from infra.messages.codec import BadEntry, Fields, decode, encode
 from infra.messages.tokens import Tokens
-from infra.messages.types import Score, Ticket, Trajectory
+from infra.messages.types import Prompt, Row, Score, Ticket, Trajectory
 from infra.streams.broker import Broker
 from infra.streams.consume import Handler, consume
 from infra.streams.consumer import Consumer, Entry, Output
@@ -30,13 +30,16 @@ class Intake:
         is_wanted: Callable[[Ticket], bool],
         on_shadow: Callable[[Score], None],
         rescore_through: bytes = b"0-0",
+        max_failed: float = 1.0,
     ) -> None:
         """A group with a score whose entry id is up to `rescore_through` is sent to be scored again.
 
-        So is one that two versions of a reward have scored.
+        So is one that two versions of a reward have scored. If more than `max_failed` of its trajectories have
+        failed, it is generated again instead.
         """
         self._keys, self._is_wanted, self._on_shadow = broker.keys, is_wanted, on_shadow
         self._rescore_through = _order(rescore_through)
+        self._max_failed = max_failed
         self._trajectories = Consumer(broker, broker.keys.trajectories, TRAINER, sole=True)
         self._scores = Consumer(broker, broker.keys.scores, TRAINER, sole=True)
         self.open: dict[GroupKey, OpenGroup] = {}
@@ -104,8 +107,20 @@ class Intake:
         if carrier is None:
             return
         again = [replace(t, ticket=replace(t.ticket, round=t.ticket.round + 1)) for t, _ in joined]
-        self._trajectories.finish(carrier, [Output(self._keys.trajectories, encode(t)) for t in again])
+        outputs = [Output(self._keys.trajectories, encode(trajectory)) for trajectory in again]
+        failed, prompt = sum(t.status == "failed" for t in again), next(filter(None, map(_prompt_of, again)), None)
+        if prompt and failed > self._max_failed * len(again):
+            outputs = [Output(self._keys.prompts, encode(prompt))]
+        self._trajectories.finish(carrier, outputs)
         group.trajectories.clear()
+
+
+def _prompt_of(trajectory: Trajectory) -> Prompt | None:
+    ticket, sample = trajectory.ticket, trajectory.sample
+    row = Row(
+        prompt=sample.prompt, ground_truth=sample.ground_truth, data_source=sample.data_source, extra=sample.extra
+    )
+    return Prompt(ticket=replace(ticket, id=ticket.group, index=0), row=row) if sample.prompt else None
 
 
 def _decode_trajectory(fields: Fields) -> Trajectory:

@@ -65,7 +65,13 @@ class _Trainer:
             # An earlier trainer's weights may be gone, so nobody is to use them while this one loads.
             await self._lease.publish(Progress(policy_version=self._step))
             newest = await broker.call("XREVRANGE", keys.scores, "+", "-", "COUNT", 1) if self._record.rescore else []
-            self._intake = Intake(broker, self._is_wanted, self._shadows.add, newest[0][0] if newest else b"0-0")
+            self._intake = Intake(
+                broker,
+                self._is_wanted,
+                self._shadows.add,
+                newest[0][0] if newest else b"0-0",
+                self._settings.max_failed,
+            )
             trained = asyncio.Event()
             await together(self._train(trained), self._intake.serve(trained))
         await self._lease.publish(Progress(policy_version=self._step, phase="done"))
@@ -141,13 +147,13 @@ class _Trainer:
 
     async def _publish(self) -> None:
         await self._lease.confirm()
-        weights = await compute(self._model.write_weights, self._step)
+        weights = await compute(self._model.publisher.write, self._step)
         phase: Literal["eval", "train"] = "eval" if self._is_evaluation_due() else "train"
         admitted = admit_until(self._step, self._settings)
         await self._lease.publish(
             Progress(policy_version=self._step, weights=weights, admit_until=admitted, phase=phase)
         )
-        await compute(self._model.remove_old_weights)
+        await compute(self._model.publisher.remove_old)
 
     async def _evaluate_if_due(self) -> None:
         """No other version is published meanwhile, so every answer comes from this one."""

@@ -81,7 +81,7 @@ def write_answers(output: OutputFolder, step: int, groups: Sequence[Group]) -> N
     """In the form that `rewardstream score` reads."""
     with atomically(output.evaluation(step)) as draft, draft.open("w", encoding="utf-8") as file:
         for [(trajectory, score)] in groups:
-            columns = ("prompt", "response", "ground_truth", "data_source")
+            columns = ("prompt", "response", "messages", "ground_truth", "data_source", "evidence", "stop_reason")
             row = {"id": trajectory.ticket.number} | {name: getattr(trajectory.sample, name) for name in columns}
             file.write(json.dumps(trajectory.sample.extra | row | {"score": score.report()}, default=repr) + "\n")
 

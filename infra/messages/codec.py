@@ -38,7 +38,7 @@ def encode(message: Message) -> dict[bytes, bytes]:
             body = {"row": dataclasses.asdict(message.row)}
         case Trajectory():
             text.update(status=message.status)
-            body = {"sample": essentials(message.sample), "error": message.error}
+            body = {"sample": essentials(message.sample), "error": message.error, "traceback": message.traceback}
         case Score():
             text.update(pool=message.pool, fingerprint=message.fingerprint, status=message.status)
             text.update(reward=message.reward, pools=None if message.pools == 1 else message.pools)

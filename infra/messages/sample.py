@@ -19,24 +19,28 @@ class Sample:
     prompt: str | Chat = ""
     """Text or chat messages, as in the data."""
     response: str = ""
-    """What the model wrote, without special tokens or a prefilled start."""
+    """What the model wrote last, without special tokens or a prefilled start."""
     messages: Chat = field(default_factory=list)
     """The whole conversation, the response included."""
     ground_truth: Any = None
     data_source: str | None = None
     extra: dict[str, Any] = field(default_factory=dict)
     """The row's other columns."""
+    evidence: dict[str, Any] = field(default_factory=dict)
+    """What the agent loop has attached."""
     token_count: int | None = None
     """In a run: how many tokens were sampled."""
     stop_reason: str | None = None
-    """In a run: "end" (an end token), "stop" (a stop string) or "length" (cut off)."""
+    """In a run: "end" (an end token), "stop" (a stop string), "length" (cut off), or the agent loop's word."""
     step: int | None = None
     """In a run: the step that trains on this sample, or the step that is being evaluated."""
 
     def __post_init__(self) -> None:
         if self.messages:
             prompt, response = _split(self.messages)
-            self.prompt, self.response = self.prompt or prompt, self.response or response
+            self.prompt = self.prompt or prompt
+            if self.stop_reason is None:  # a run's empty response is really empty
+                self.response = self.response or response
         else:
             self.messages = with_response(as_chat(self.prompt), self.response)
 
@@ -69,9 +73,11 @@ def text_of(message: dict[str, Any]) -> str:
 def essentials(sample: Sample) -> dict[str, Any]:
     """The arguments that rebuild `sample`, without the text that can be derived."""
     values = {name: value for name in Sample.__slots__ if (value := getattr(sample, name)) is not None}
+    if not sample.evidence:
+        del values["evidence"]
     if sample.messages == with_response(as_chat(sample.prompt), sample.response):
         del values["messages"]
-    elif (sample.prompt, sample.response) == _split(sample.messages):
+    elif sample.stop_reason is None and (sample.prompt, sample.response) == _split(sample.messages):
         del values["prompt"], values["response"]
     return values
 

@@ -40,6 +40,10 @@ class Ticket:
     deadline: FiniteFloat = 0.0
     """The Unix time after which that client no longer waits."""
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.kind == "eval" and self.size == 1
+
     def for_sample(self, index: int, policy_version: int) -> "Ticket":
         """The ticket of one of a prompt's samples."""
         return replace(self, id=f"{self.group}.{index}", index=index, policy_version=policy_version)
@@ -67,6 +71,7 @@ class Trajectory:
     status: Literal["generated", "failed"] = "generated"
     sample: Sample
     error: str | None = None
+    traceback: str | None = None
     tokens: bytes = b""
     """Packed `Tokens`, which only the trainer decodes. A client's sample has none."""
 

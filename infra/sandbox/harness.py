@@ -41,13 +41,15 @@ def main() -> None:
     sys.modules["solution"] = sys.modules["__main__"] = module
     verdict = job["secret"]
     try:
+        module.__name__ = job["name"]
         exec(compile(job["solution"], "<solution>", "exec"), module.__dict__)
         module.__name__ = "__main__"
         exec(compile(job["tests"], "<tests>", "exec"), module.__dict__)
     except MemoryError:
         verdict = "memory: it asked for more than its limit"
     except BaseException as error:
-        if not is_unittest_success(error):
+        is_a_programs_exit = job["name"] == "__main__" and isinstance(error, SystemExit) and not error.code
+        if not is_a_programs_exit and not is_unittest_success(error):
             kind = "output" if isinstance(error, OSError) and error.errno == 27 else "error"  # EFBIG
             files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
             if isinstance(error, ModuleNotFoundError) and files[-1] == "<tests>" and "<solution>" not in files:

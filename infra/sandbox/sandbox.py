@@ -43,6 +43,7 @@ class Limits:
 class Outcome(NamedTuple):
     passed: bool
     reason: str
+    printed: str = ""
 
 
 class SandboxError(Exception):
@@ -55,7 +56,7 @@ class Sandbox:
         self._limits, self._isolate = limits, isolate
         self._packages = [folder for folder in site.getsitepackages() if os.path.isdir(folder)]
         harness = (files("infra.sandbox") / "harness.py").read_text(encoding="utf-8")
-        self._command = [str(Path(sys.executable).resolve()), "-P", "-S", "-B", "-c", harness]
+        self._command = [str(Path(sys.executable).resolve()), "-P", "-S", "-B", "-u", "-c", harness]
         advice = "To run the model's code with your own permissions instead, set kwargs.sandbox: false"
         if isolate:
             if not (bwrap := shutil.which("bwrap")):
@@ -70,9 +71,17 @@ class Sandbox:
 
     def run(self, solution: str, tests: str, seconds: float | None = None) -> Outcome:
         """Run the solution and then the tests, in one namespace."""
+        return self._run("solution", solution, tests, seconds)
+
+    def run_program(self, program: str) -> Outcome:
+        """It passes by ending without an error."""
+        return self._run("__main__", program, "", None)
+
+    def _run(self, name: str, solution: str, tests: str, seconds: float | None) -> Outcome:
         limits, secret, seconds = self._limits, secrets.token_hex(16), seconds or self._limits.seconds
         with tempfile.TemporaryFile() as job, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as report:
             content = {
+                "name": name,
                 "solution": solution,
                 "tests": tests,
                 "secret": secret,
@@ -88,14 +97,14 @@ class Sandbox:
             job.seek(0)
             status = self._wait(job.fileno(), output.fileno(), report.fileno(), seconds)
             verdict = os.pread(report.fileno(), 1000, 0).decode(errors="replace")
+            printed = os.pread(output.fileno(), limits.output_kb * 2**10, 0).decode(errors="replace")
             if os.pread(job.fileno(), 1, 0) == b"{":
-                said = os.pread(output.fileno(), 300, 0).decode(errors="replace").strip()
-                raise SandboxError(f"the sandbox did not start: {said or 'no answer in time'}")
+                raise SandboxError(f"the sandbox did not start: {printed[:300].strip() or 'no answer in time'}")
         if status is None:
-            return Outcome(False, f"time: it ran for more than {seconds:g} s")
+            return Outcome(False, f"time: it ran for more than {seconds:g} s", printed)
         if verdict.startswith(secret):
-            return Outcome(True, "passed")
-        return Outcome(False, verdict or f"exit: it {describe_exit(status)} before the tests had ended")
+            return Outcome(True, "passed", printed)
+        return Outcome(False, verdict or f"exit: it {describe_exit(status)} before its end", printed)
 
     def _wait(self, job: int, output: int, report: int, seconds: float) -> int | None:
         """The exit status, or None at the time limit. Under bubblewrap, all that it started ends with it."""

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from infra.errors import RunError
+from infra.errors import RunError, ServerError
 from infra.messages.values import MAX_BYTES
-from infra.serving.router import Request, Router, ServerError
+from infra.serving.router import Request, Router
 
 
 def start_proxy(router: Router, on_fatal: Callable[[str], None]) -> str:

@@ -5,7 +5,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
@@ -13,9 +13,10 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from infra.errors import InputError, RunError
+from infra.errors import InputError, RunError, ServerError
 from infra.messages.values import pack, unpack
 from infra.serving.quota import Quota, name_of
+from infra.serving.route import Route
 from infra.serving.waits import Waits
 from infra.settings.schema import ServerSettings
 from infra.streams.broker import Broker
@@ -26,10 +27,6 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 10.0
 _LONGEST_RETRY_AFTER = 3600.0
 _BYTES_PER_TOKEN = 3
 _WEEK = 7 * 24 * 3600
-
-
-class ServerError(Exception):
-    """The server works, and has refused this request."""
 
 
 class Request(NamedTuple):
@@ -76,16 +73,16 @@ def naive(replicas: Sequence[Replica], now: float) -> Replica | None:
 
 
 class Router:
-    def __init__(self, server: ServerSettings, broker: Broker, waits: Waits, timeout: float) -> None:
+    def __init__(self, server: ServerSettings, broker: Broker, waits: Waits, timeout: float | None) -> None:
         """Use it on one event loop. `timeout` is for one request to one replica."""
         if not server.urls:
             raise InputError("only `run`, `score` and `check` launch replicas. Start them, and give server.urls")
         self.model, self.tokenizer = server.model, server.tokenizer or server.model
-        self._replicas = [Replica(url.rstrip("/")) for url in server.urls]
-        self._quota, self._waits, self._timeout = Quota(server, broker, waits, timeout), waits, timeout
+        self.replicas = [Replica(url.rstrip("/")) for url in server.urls]
+        self._quota, self._waits, self._timeout = Quota(server, broker, waits, timeout or 0), waits, timeout
         self._key = os.environ.get(server.api_key_env, "").strip() if server.api_key_env else ""
         if server.api_key_env and not self._key:
-            raise InputError("the variable that server.api_key_env names is not set")
+            raise InputError("the variable that api_key_env names is not set")
         self._session: aiohttp.ClientSession | None = None
         self._known_good: Request | None = None
         self._broker, self._known_good_key = broker, broker.keys.known_good(name_of(server))
@@ -94,12 +91,12 @@ class Router:
         """Raises ServerError if the request is at fault, and RunError if no request could succeed."""
         reply = await self.send(Request("POST", path, json.dumps(body).encode()))
         if reply.status != 200:
-            raise ServerError(self._describe(reply))
+            raise ServerError(self.describe(reply))
         return json.loads(reply.body)
 
     async def send(self, request: Request) -> Reply:
         """Wait out a 429, a connection error, or a 5xx while other requests fail too, and try other replicas."""
-        attempts, candidates = 0, list(self._replicas)
+        attempts, candidates = 0, list(self.replicas)
         while True:
             try:
                 replica, reply = await self._try(request, candidates)
@@ -112,11 +109,29 @@ class Router:
                 continue
             # A gateway that moderates answers 403 to a single input.
             if reply.status in (401, 404) or (reply.status == 403 and not await self._works(replica)):
-                raise RunError(f"{replica.url} {self._describe(reply)}. Check its URL, model and key")
+                raise RunError(f"{replica.url} {self.describe(reply)}. Check its URL, model and key")
             if reply.status == 200 and request.body:
                 await self._remember(request)
             if reply.status < 500 or (attempts := attempts + await self._works(replica)) == _ATTEMPTS:
                 return reply
+
+    @contextlib.asynccontextmanager
+    async def chosen(self, route: Route) -> AsyncIterator[Replica]:
+        """For a caller with its own rules for `exchange`: the route's replica while it is healthy, else the best."""
+        await self._until_one_is_healthy(self.replicas)
+        now = time.monotonic()
+        replica = naive([r for r in self.replicas if r.url == route.url], now) or naive(self.replicas, now)
+        assert replica is not None
+        route.url, replica.last_used = replica.url, now
+        replica.in_flight += 1
+        try:
+            yield replica
+        finally:
+            replica.in_flight -= 1
+
+    async def exchange(self, replica: Replica, request: Request) -> Reply | None:
+        """One attempt, outside the limits. None if the replica cannot be reached."""
+        return (await self._exchange(replica, request))[0]
 
     async def close(self) -> None:
         if self._session:
@@ -146,22 +161,25 @@ class Router:
     async def _try(self, request: Request, candidates: Sequence[Replica]) -> tuple[Replica, Reply | None]:
         """One attempt, on the best replica, as soon as one is healthy and the limits allow it."""
         while True:
-            while naive(candidates, now := time.monotonic()) is None:
-                first = min(candidates, key=lambda replica: replica.rests_until)
-                await self._waits.pause(first.rests_until - now, first.trouble)
+            await self._until_one_is_healthy(candidates)
             async with self._quota.request(_estimate_tokens(request.body)) as use:
                 if (replica := naive(candidates, time.monotonic())) is None:
                     use.tokens = 0
                     continue
                 reply, retry_after = await self._exchange(replica, request)
                 use.tokens = _tokens_used(reply, use.tokens)
-                use.retry_after = retry_after if len(self._replicas) == 1 else 0.0
+                use.retry_after = retry_after if len(self.replicas) == 1 else 0.0
                 return replica, reply
+
+    async def _until_one_is_healthy(self, candidates: Sequence[Replica]) -> None:
+        while naive(candidates, now := time.monotonic()) is None:
+            first = min(candidates, key=lambda replica: replica.rests_until)
+            await self._waits.pause(min(first.rests_until - now, 1.0), first.trouble)
 
     async def _exchange(self, replica: Replica, request: Request) -> tuple[Reply | None, float]:
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=min(5.0, self._timeout / 2)),
+            timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=min(5.0, (self._timeout or 10) / 2)),
             headers={"Content-Type": "application/json"}
             | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
         )
@@ -180,12 +198,12 @@ class Router:
         finally:
             replica.in_flight -= 1
         if reply.status in (408, 429) or reply.status >= 500:
-            replica.rest(self._describe(reply), retry_after)
+            replica.rest(self.describe(reply), retry_after)
         elif reply.status == 200:
             replica.backoff = _FIRST_BACKOFF
         return reply, retry_after or 0.0
 
-    def _describe(self, reply: Reply) -> str:
+    def describe(self, reply: Reply) -> str:
         text = " ".join(reply.body[:2000].decode(errors="replace").split())
         return f"answered {reply.status}: {(text.replace(self._key, '…') if self._key else text)[:300]}"
 

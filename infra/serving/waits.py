@@ -13,6 +13,10 @@ class Waits:
         self._report = report
         self._last_beat = -float("inf")
 
+    @classmethod
+    def for_outages(cls, report: Callable[[str], None]) -> "Waits":
+        return cls(lambda outage: report(outage) if outage else None)
+
     @property
     def active(self) -> bool:
         return time.monotonic() - self._last_beat < 3 * _BEAT_SECONDS

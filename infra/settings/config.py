@@ -1,9 +1,11 @@
 """The config as the roles use it."""
 
+import os
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from infra.errors import InputError
+from infra.settings.agents import agents_of
 from infra.settings.pools import choose_mode, pools_of
 from infra.settings.schema import DataSettings, ModelSettings, RewardSettings, Settings, TrainerSettings
 
@@ -16,6 +18,7 @@ class Config:
         self.run, self.seed, self.redis = settings.run, settings.seed, settings.redis
         self.rollout, self.scoring = settings.rollout, settings.scoring
         self.pools = pools_of(settings)
+        self.agents = agents_of(settings)
         self.mode = choose_mode(settings, self.pools)
         self.output = settings.output or path.absolute().parent / "runs" / settings.run
 
@@ -36,6 +39,14 @@ class Config:
         """Roles that take turns cannot run ahead of each other."""
         trainer = self.settings.trainer or self._missing("trainer: {steps: N}")
         return trainer.model_copy(update={"max_staleness": 0}) if self.mode.colocate else trainer
+
+    @property
+    def search(self) -> list[str]:
+        """Where a user's module may be, if it is not installed."""
+        return [str(self.path.absolute().parent), os.getcwd()]
+
+    def changed(self, **sections: Any) -> "Config":
+        return Config(self.settings.model_copy(update=sections), self.path)
 
     def require(self, *sections: str) -> None:
         for section in sections:

@@ -15,7 +15,9 @@ from ruamel.yaml.nodes import MappingNode
 
 from infra.errors import InputError
 from infra.messages.values import MAX_BYTES, TOO_DEEP, TOO_LARGE
+from infra.settings.agents import from_list
 from infra.settings.config import Config
+from infra.settings.paths import Anchor
 from infra.settings.schema import ENV_PREFIX, Settings
 
 # An argument's value is text as it stands, unless it is a list, a mapping, quoted, a number, a boolean or null.
@@ -30,13 +32,19 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     from_file = _parse(text, str(path)) or {}
     if not isinstance(from_file, dict):
         raise InputError(f"{path}: expected lines of `key: value`, such as `run: my-run`")
-    from_file = _anchored({str(k): v for k, v in from_file.items() if v is not None}, path.absolute().parent)
+    from_file, from_arguments = {str(k): v for k, v in from_file.items() if v is not None}, _nested(overrides)
+    Anchor(path.absolute().parent).config(from_file)
+    if agents_file := _resolve_agents(from_arguments, Path.cwd(), "argument agents"):
+        from_file.pop("agents", None)
+    agents_file = _resolve_agents(from_file, path.absolute().parent, str(path)) or agents_file
+    if agents_file and "agents" not in from_file:  # variables may still change what such a file says
+        from_file["agents"] = from_arguments.pop("agents")
     _check_environment()
 
     class Layered(Settings):
         @classmethod
         def settings_customise_sources(cls, *_: Any, **__: Any) -> tuple[PydanticBaseSettingsSource, ...]:
-            arguments = InitSettingsSource(cls, _nested(overrides))
+            arguments = InitSettingsSource(cls, from_arguments)
             return arguments, EnvSettingsSource(cls, case_sensitive=False), InitSettingsSource(cls, from_file)
 
     try:
@@ -45,7 +53,8 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"a {ENV_PREFIX} variable is not valid JSON: {error}") from error
     except ValidationError as error:
         key, problem = _first_problem(error)
-        raise InputError(f"{_origin(key, overrides, path, text)}: {problem}") from None
+        place = agents_file if key[0] == "agents" and agents_file else _origin(key, overrides, path, text)
+        raise InputError(f"{place}: {problem}") from None
 
 
 def settings_of(values: Mapping[str, Any]) -> Settings:
@@ -94,43 +103,19 @@ def _parse(text: str, place: str) -> Any:
         raise InputError(f"{place} {TOO_DEEP}") from None
 
 
-def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Make the file's paths relative to the file. Those in arguments and variables are relative to the shell."""
-
-    def anchor(value: Any) -> Any:
-        if isinstance(value, list):
-            return [anchor(item) for item in value]
-        if isinstance(value, dict) and "file" in value:
-            return {**value, "file": anchor(value["file"])}
-        return str(folder / os.path.expanduser(value)) if isinstance(value, str) and value else value
-
-    def anchor_code(holder: Any, key: str) -> None:
-        if isinstance(holder, dict) and ".py:" in str(holder.get(key)):
-            holder[key] = anchor(holder[key])
-
-    def anchor_model(holder: Any, key: str) -> None:
-        name = holder.get(key) if isinstance(holder, dict) else None
-        if isinstance(name, str) and (name.startswith((".", "~")) or os.path.isdir(anchor(name))):
-            holder[key] = anchor(name)
-
-    def section(name: str) -> dict[Any, Any]:
-        return values[name] if isinstance(values.get(name), dict) else {}
-
-    for holder, key in ((values, "output"), (section("data"), "train"), (section("data"), "eval")):
-        if key in holder:
-            holder[key] = anchor(holder[key])
-    anchor_model(section("model"), "name")
-    pools = section("scoring").get("pools")
-    for pool in (section("scoring"), *(pools.values() if isinstance(pools, dict) else ())):
-        anchor_code(pool, "manager")
-    for name, reward in section("rewards").items():
-        reward = section("rewards")[name] = {"use": reward} if isinstance(reward, str) else reward
-        anchor_code(reward, "use")
-        if isinstance(reward, dict):
-            anchor_model(reward.get("server"), "model")
-            anchor_model(reward.get("server"), "tokenizer")
-            anchor_model(reward.get("kwargs") if reward.get("use") == "model" else None, "name")
-    return values
+def _resolve_agents(values: dict[str, Any], folder: Path, place: str) -> Path | None:
+    """Make `agents` a mapping, also from verl's list. It may be the path of a file, which is returned."""
+    file = None
+    if isinstance(values.get("agents"), str):
+        file = folder / os.path.expanduser(values["agents"])
+        values["agents"], folder, place = _parse(_read(file), str(file)) or {}, file.parent, str(file)
+        if isinstance(values["agents"], dict) and list(values["agents"]) == ["agents"]:
+            values["agents"] = values["agents"]["agents"]
+    if isinstance(values.get("agents"), list):
+        values["agents"] = from_list(values["agents"], folder, place)
+    if isinstance(values.get("agents"), dict):
+        Anchor(folder).agents(values["agents"])
+    return file
 
 
 def _nested(overrides: Sequence[str]) -> dict[str, Any]:

@@ -59,9 +59,10 @@ def choose_mode(settings: Settings, pools: Sequence[Pool]) -> Mode:
     sharing = [pool for pool in with_model if _gpus(pool.settings.devices) & policy]
     if settings.scoring.mode == "stream":
         return Mode(False, "scoring.mode says so")
-    for name, reward in settings.rewards.items():
-        if reward.server and not reward.server.urls and _gpus(reward.server.devices) & policy:
-            raise _cannot_take_turns(f"rewards.{name}.server.devices", "a launched server")
+    for section in ("rewards", "agents"):
+        for name, user in getattr(settings, section).items():
+            if user.server and not user.server.urls and _gpus(user.server.devices) & policy:
+                raise _cannot_take_turns(f"{section}.{name}.server.devices", "a launched server")
     if shadows := [pool for pool in sharing if pool.shadow]:
         raise _cannot_take_turns(f"scoring.pools.{shadows[0].name}.devices", "a shadow pool")
     names = frozenset(pool.name for pool in sharing)

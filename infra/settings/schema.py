@@ -1,5 +1,6 @@
 """Every config key, with its type and default. docs/configuration.md explains them."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -89,9 +90,21 @@ Devices = Annotated[list[Annotated[Integer, Field(ge=0)] | Literal["cpu"]], Befo
 Name = Annotated[str, Field(pattern=r"^[\w][\w.-]*$")]
 
 
+Urls = Annotated[list[Annotated[str, Field(pattern=r"^https?://[^/@]+(/|$)")]], BeforeValidator(_as_list)]
+Words = Annotated[list[str], BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)]
+
+
 class RolloutSettings(Section):
     devices: Devices = []
-    backend: Literal["transformers"] = "transformers"
+    backend: Literal["transformers", "vllm"] = "transformers"
+    urls: Urls = []
+    api_key_env: Text | None = None
+    replicas: Integer = Field(default=1, ge=1)
+    command: Words = ["vllm", "serve"]
+    args: Words = []
+    agent: Text | None = None
+    concurrency: Integer = Field(default=512, ge=1)
+    max_length: Integer | None = Field(default=None, ge=2)
     workers: Integer = Field(default=1, ge=1)
     group_size: Integer = Field(default=8, ge=2, le=MAX_GROUP_SIZE)
     batch_size: Integer = Field(default=64, ge=1)
@@ -112,16 +125,22 @@ class RolloutSettings(Section):
             raise ValueError(f"{ours[0]} follows from each prompt, and cannot be set")
         return kwargs
 
+    @model_validator(mode="after")
+    def _urls_are_used(self) -> "RolloutSettings":
+        if self.urls and self.backend != "vllm":
+            raise ValueError("`urls` are for `backend: vllm`, and the backend is transformers")
+        return self
+
 
 class ServerSettings(Section):
     """Replicas of one model behind an OpenAI-compatible or vLLM API."""
 
     model: Text
-    urls: Annotated[list[Annotated[str, Field(pattern=r"^https?://[^/@]+(/|$)")]], BeforeValidator(_as_list)] = []
+    urls: Urls = []
     replicas: Integer = Field(default=0, ge=0)
     devices: Devices = []
-    command: list[str] = ["vllm", "serve"]
-    args: list[str] = []
+    command: Words = ["vllm", "serve"]
+    args: Words = []
     tokenizer: Text | None = None
     router: Literal["naive"] = "naive"
     api_key_env: Text | None = None
@@ -157,7 +176,14 @@ class RewardSettings(Section):
         return self.use == "model" and self.server is None
 
 
-Reward = Annotated[RewardSettings, BeforeValidator(lambda value: {"use": value} if isinstance(value, str) else value)]
+class AgentSettings(Section):
+    use: Text
+    kwargs: dict[str, Any] = {}
+    timeout: Number = Field(default=300.0, gt=0)
+    server: ServerSettings | None = None
+
+
+_USE_ALONE = BeforeValidator(lambda value: {"use": value} if isinstance(value, str) else value)
 
 
 class _PoolKeys(Section):
@@ -179,6 +205,12 @@ class ScoringSettings(_PoolKeys):
     cache_size: Integer = Field(default=100_000, ge=1)
 
 
+class LoraSettings(Section):
+    rank: Integer = Field(default=16, ge=1)
+    alpha: Number = Field(default=32.0, gt=0)
+    modules: Annotated[list[Text], BeforeValidator(_as_list)] = []
+
+
 class TrainerSettings(Section):
     steps: Integer = Field(ge=1)
     devices: Devices = Field(default=[], max_length=1)
@@ -191,6 +223,7 @@ class TrainerSettings(Section):
     max_failed: Number = Field(default=0.5, ge=0, le=1)
     micro_batch_tokens: Integer = Field(default=4096, ge=1)
     eval_every: Integer | None = Field(default=None, ge=1)
+    lora: LoraSettings | None = None
     checkpoint_every: Integer = Field(default=50, ge=1)
 
 
@@ -215,7 +248,8 @@ class Settings(BaseSettings):
     model: ModelSettings | None = None
     data: DataSettings | None = None
     rollout: RolloutSettings = RolloutSettings()
-    rewards: dict[str, Reward] = {}
+    agents: dict[str, Annotated[AgentSettings, _USE_ALONE]] = {}
+    rewards: dict[str, Annotated[RewardSettings, _USE_ALONE]] = {}
     scoring: ScoringSettings = ScoringSettings()
     trainer: TrainerSettings | None = None
 

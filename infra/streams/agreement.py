@@ -27,4 +27,8 @@ async def check_agreement(broker: Broker, config: Config, keys: Iterable[str]) -
 def _shared(config: Config) -> dict[str, Any]:
     mode = "colocate" if config.mode.colocate else "stream"
     has_eval = config.settings.data is not None and bool(config.data.eval)
-    return fixed_settings(config) | {"scoring.mode": mode, "data.eval": "given" if has_eval else "missing"}
+    return fixed_settings(config) | {
+        "scoring.mode": mode,
+        "rollout.backend": config.rollout.backend,
+        "data.eval": "given" if has_eval else "missing",
+    }

@@ -1,5 +1,6 @@
 """Every key and consumer group. The braces are literal: they keep a run on one Redis Cluster slot."""
 
+import hashlib
 from collections.abc import Iterable
 
 from infra.settings.pools import Pool
@@ -27,6 +28,7 @@ class Keys:
         self.turns = self._prefix + "turns"
         self.holders = self._prefix + "holders"
         self.waiting = self._prefix + "waiting"
+        self.agents_waiting = self._prefix + "waiting:agents"
         self.cache = self._prefix + "cache"
         self.cache_order = self._prefix + "cache:order"
 
@@ -48,6 +50,10 @@ class Keys:
     def quota(self, server: str) -> list[str]:
         """The hash with the times at which a server's limits next allow a request, and the requests in flight."""
         return [f"{self._prefix}quota:{server}", f"{self._prefix}quota:{server}:requests"]
+
+    def replica(self, url: str) -> str:
+        """The lock under which a server of the policy is updated."""
+        return f"{self._prefix}replica:{hashlib.sha256(url.encode()).hexdigest()[:12]}"
 
     def known_good(self, server: str) -> str:
         return f"{self._prefix}good:{server}"

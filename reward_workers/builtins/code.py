@@ -1,8 +1,10 @@
 """Whether the response's code passes the tests in the ground truth."""
 
 import ast
+import math
 import re
 import textwrap
+from functools import cache
 from typing import Any
 
 from infra.messages.sample import Sample
@@ -29,6 +31,19 @@ class Code:
         if outcome.reason.startswith("tests: "):
             raise ValueError(f"the tests cannot run: {outcome.reason.removeprefix('tests: ')}")
         return {"score": float(outcome.passed), "reason": outcome.reason}
+
+
+def passes_tests(response: str, tests: str, **limits: Any) -> bool:
+    """What the reward `code` does, for a reward of your own. `limits` are its kwargs. This blocks.
+
+    Raises an exception if the tests are broken or the sandbox cannot start, since that is no fault of the response.
+    """
+    return bool(_checker(**limits)(Sample(response=response, ground_truth=tests))["score"])
+
+
+@cache
+def _checker(**limits: Any) -> Code:
+    return Code(math.inf, **limits)
 
 
 def code_in(response: str) -> str:

@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from infra.messages.sample import Chat, Sample, text_of
 from infra.serving.router import Router
+from infra.serving.templates import PLACEHOLDER, fill
 from reward_workers.results import Result
 
-_PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 _FENCED = re.compile(r"\s*```(?:json)?\n(.*)```\s*", re.DOTALL)
 
 
@@ -35,7 +35,7 @@ class Judge:
         self._labels = {str(label).casefold(): float(value) for label, value in (labels or {}).items()}
         self._low, self._high = map(float, scale)
         self._request = {"model": router.model, **(request or {})}
-        if not {"response", "conversation"}.intersection(_PLACEHOLDER.findall(template)):
+        if not {"response", "conversation"}.intersection(PLACEHOLDER.findall(template)):
             raise ValueError("the template has neither {response} nor {conversation}, so the judge would not see it")
         if self._low >= self._high or self._attempts < 1 or (labels and pattern is None):
             raise ValueError("scale must be [lowest, highest], attempts at least 1, and labels need a pattern")
@@ -58,22 +58,16 @@ class Judge:
         return Result(metrics=dict(spent), error=problem)
 
     def _fill(self, sample: Sample) -> str:
-        """One pass, so that braces in a response stay as they are. So do those of a JSON example in the template."""
         values = {
             **sample.extra,
+            **sample.evidence,
             "prompt": sample.prompt if isinstance(sample.prompt, str) else _transcript(sample.prompt),
             "response": sample.response,
             "conversation": _transcript(sample.messages),
             "ground_truth": sample.ground_truth,
             "data_source": sample.data_source,
         }
-
-        def value_of(match: re.Match[str]) -> str:
-            if (value := values.get(match[1])) is None:
-                raise ValueError(f"the template has {match[0]}, and the sample has no such value")
-            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-        return _PLACEHOLDER.sub(value_of, self._template)
+        return fill(self._template, values)
 
     def _read(self, text: str) -> float:
         if self._pattern is None:

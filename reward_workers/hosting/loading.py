@@ -19,9 +19,10 @@ from reward_workers.hosting.styles import RunFacts, Style, accepts, manager_styl
 from reward_workers.managers import REGISTERED
 
 if TYPE_CHECKING:
+    from infra.serving.chat_model import ChatModel
     from infra.serving.router import Router
 
-_FROM_A_SERVER = ("router", "reward_router_address", "reward_model_tokenizer")
+_FROM_A_SERVER = ("router", "chat_model", "reward_router_address", "reward_model_tokenizer")
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ def load_reward(spec: Spec, waits: Waits, on_fatal: Callable[[str], None]) -> Re
     else:
         style = _in_scope(style_of(target, kwargs, RunFacts(spec.steps, spec.truth_column)), spec.scope)
     is_async = any(map(inspect.iscoroutinefunction, (target, type(target).__call__)))
+    if "chat_model" in vars(services) and not is_async:
+        raise InputError("it takes `chat_model`, so it must be async")
     return Reward(style, is_async, digest, getattr(target, "move", None) if spec.use in BUILTINS else None)
 
 
@@ -141,7 +144,8 @@ class _Services:
         wanted = [name for name in ("reward_timeout", *_FROM_A_SERVER) if name in parameters]
         if spec.use not in BUILTINS:
             # verl passes these two to any function when it has a reward model, so some look for them in `**kwargs`.
-            wanted = [name for name in _FROM_A_SERVER[1:] if name in wanted or (spec.server and accepts(target, name))]
+            verls = [name for name in _FROM_A_SERVER[2:] if name in wanted or (spec.server and accepts(target, name))]
+            wanted = [*verls, *({"chat_model"} & set(wanted))]
         wanted = [name for name in wanted if name not in spec.kwargs]
         if spec.server is None:
             required = (n for n in wanted if n in _FROM_A_SERVER and parameters[n].default is inspect.Parameter.empty)
@@ -158,6 +162,13 @@ class _Services:
 
         spec = self._spec
         return Router(ServerSettings(**spec.server or {}), Broker(spec.redis_url, spec.run), self._waits, spec.timeout)
+
+    @cached_property
+    def chat_model(self) -> "ChatModel":
+        """It has a router of its own, since the proxy's is on another event loop."""
+        from infra.serving.chat_model import ChatModel
+
+        return ChatModel(_Services(self._spec, self._waits, self._on_fatal).router)
 
     @cached_property
     def reward_router_address(self) -> str:

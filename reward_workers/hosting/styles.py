@@ -97,7 +97,7 @@ def _check_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappi
 
 def _verl_values(sample: Sample) -> dict[str, Any]:
     extra_info = sample.extra.get("extra_info")
-    extra_info = extra_info if isinstance(extra_info, dict) else sample.extra
+    extra_info = (extra_info if isinstance(extra_info, dict) else sample.extra) | sample.evidence
     return dict(zip(_VERL, (sample.data_source, sample.response, sample.ground_truth, extra_info), strict=True))
 
 
@@ -133,7 +133,7 @@ def _trl(function: Callable[..., Any], kwargs: Mapping[str, Any], facts: RunFact
 def _trl_columns(sample: Sample, facts: RunFacts) -> dict[str, Any]:
     known = {"ground_truth": sample.ground_truth, "data_source": sample.data_source}
     known[facts.truth_column or "ground_truth"] = sample.ground_truth
-    return {name: value for name, value in known.items() if value is not None} | sample.extra
+    return {name: value for name, value in known.items() if value is not None} | sample.extra | sample.evidence
 
 
 def _trl_completion(sample: Sample) -> str | Chat:

@@ -33,13 +33,14 @@ def thread_environment(threads: int) -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in wanted.items()}
 
 
-def device_environment(devices: Sequence[int | str], replica: int) -> dict[str, str]:
-    """Show one replica its one device. Replicas spread over the devices, which count within those already visible."""
+def device_environment(devices: Sequence[int | str], replica: int, count: int = 1) -> dict[str, str]:
+    """Show one replica its devices. Replicas spread over `devices`, which count within those already visible."""
     if not devices:
         return {}
-    device, visible = devices[replica % len(devices)], os.environ.get("CUDA_VISIBLE_DEVICES")
-    if isinstance(device, str) or visible == "":
+    own = [devices[(replica * count + offset) % len(devices)] for offset in range(count)]
+    gpus, visible = [device for device in own if isinstance(device, int)], os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not gpus or visible == "":
         return {"CUDA_VISIBLE_DEVICES": ""}
-    if visible is not None and device >= len(visible.split(",")):
-        raise InputError(f"devices: there is no GPU {device} among those of CUDA_VISIBLE_DEVICES={visible}")
-    return {"CUDA_VISIBLE_DEVICES": str(device) if visible is None else visible.split(",")[device]}
+    if visible is not None and max(gpus) >= len(visible.split(",")):
+        raise InputError(f"devices: there is no GPU {max(gpus)} among those of CUDA_VISIBLE_DEVICES={visible}")
+    return {"CUDA_VISIBLE_DEVICES": ",".join(str(gpu) if visible is None else visible.split(",")[gpu] for gpu in gpus)}

@@ -1,20 +1,23 @@
 """`rewardstream run`: Redis and the four roles, as the same processes that a cluster would run."""
 
 import asyncio
+import json
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from infra.errors import INTERRUPTED, RunError
 from infra.output import OutputFolder
 from infra.settings.config import Config
 from infra.settings.load import load_config
+from infra.settings.schema import ENV_PREFIX
 from infra.streams.broker import Broker
-from infra.tasks import race
+from infra.tasks import race, together
 from rewardstream.launcher.cores import share_cores, thread_environment, usable_cores
 from rewardstream.launcher.display import Display, print_answers, show
-from rewardstream.launcher.scoring import start_servers, start_workers
+from rewardstream.launcher.model_servers import launch_policy, start_servers, until_healthy
+from rewardstream.launcher.scoring import start_workers
 from rewardstream.launcher.server import connected
 from rewardstream.launcher.supervisor import Started, Supervisor
 from trainer.lease import Lease
@@ -52,29 +55,48 @@ class _Launch:
             elif ((await open_record(config, broker)).finished or 0) >= config.trainer.steps:
                 show(f"This run has reached step {config.trainer.steps}. Raise trainer.steps to go on, or use --fresh.")
                 return
-        # These check the data and the rewards. Only then do models load, and are old results deleted.
+        threads = share_cores(usable_cores(), config.rollout.workers, config.trainer.max_staleness)
+        # The producer and the workers check the data, the rewards and the agents. Only then are old results deleted.
         producer = self._start("producer", 1)
-        if any(reward.server or reward.runs_a_model for reward in config.rewards.values()):
+        if any(r.server or r.runs_a_model for r in config.rewards.values()) or config.rollout.backend == "vllm":
             await producer.ready.wait()
-        await start_workers(await start_servers(config, self._roles), broker, self._roles)
+        served = await start_servers(config, self._roles)
+        await start_workers(served, broker, self._roles)
         await producer.ready.wait()
+        await broker.create_groups(broker.keys.training_groups(config.pools))
+        urls = launch_policy(config, self._roles, thread_environment(threads.agent_worker))
+        await until_healthy(urls, self._roles)
+        agent_workers = [
+            self._start("agent-worker", threads.agent_worker, ["--replica", str(replica)], _launched(served, urls))
+            for replica in range(config.rollout.workers)
+        ]
+        if config.settings.agents or config.rollout.backend == "vllm":  # which must first sleep, in colocate mode
+            await together(*(worker.ready.wait() for worker in agent_workers))
         if fresh:
             delete_results(output)
 
-        threads = share_cores(usable_cores(), config.rollout.workers, config.trainer.max_staleness)
         show(
             f"Run {config.run}: {config.trainer.steps} steps of {config.model.name}, in {config.mode}. "
             f"Redis is at {broker.address}."
         )
-        await broker.create_groups(broker.keys.training_groups(config.pools))
         display = Display(config, broker)
         trainer = self._start("trainer", threads.trainer)
-        for replica in range(config.rollout.workers):
-            self._start("agent-worker", threads.agent_worker, "--replica", str(replica))
         await race(trainer.ended.wait(), display.follow())
         await display.catch_up()
         if ((await open_record(config, broker)).finished or 0) < config.trainer.steps:
             raise RunError("the trainer was stopped. The same command resumes the run")
 
-    def _start(self, role: str, threads: int, *options: str) -> Started:
-        return self._roles.start_role(role, self._arguments, {**os.environ, **thread_environment(threads)}, options)
+    def _start(
+        self, role: str, threads: int, options: Sequence[str] = (), settings: Mapping[str, str] | None = None
+    ) -> Started:
+        environment = {**os.environ, **thread_environment(threads), **(settings or {})}
+        return self._roles.start_role(role, self._arguments, environment, options)
+
+
+def _launched(served: Config, policy_urls: Sequence[str]) -> dict[str, str]:
+    """The variables that tell agent workers the URLs of the servers that were launched for them."""
+    agents = {
+        name: {"server": {"urls": agent.server.urls}} for name, agent in served.settings.agents.items() if agent.server
+    }
+    variables = {"AGENTS": agents, "ROLLOUT__URLS": policy_urls}
+    return {ENV_PREFIX + name: json.dumps(value) for name, value in variables.items() if value}

@@ -1,20 +1,23 @@
 """The sampler against plain transformers, and the trainer's log-probabilities against the sampler's."""
 
+import asyncio
+import re
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from transformers import generation
 
+from agent_workers.backends.sampler import Sampler
 from agent_workers.generation import Request
-from agent_workers.single_turn import SingleTurn
-from agent_workers.transformers_backend import TransformersBackend
 from infra.messages.tokens import Tokens
 from infra.messages.types import Row, Ticket
 from infra.models.chat import PromptEncoder
 from infra.models.loading import load_model
 from infra.settings.schema import RolloutSettings
+from tests.support.agents import rollouts
 from tests.support.models import ARCHITECTURES, make_model, make_tokenizer
 from trainer.policy import Policy
 
@@ -30,9 +33,15 @@ SAMPLING = [
 ]
 
 
+def ask(prompt, seed):
+    return Request(prompt, seed, 10)
+
+
 def generate(model, requests, **settings):
-    backend = TransformersBackend(model, make_tokenizer(), RolloutSettings(**{"max_new_tokens": 10} | settings))
-    return [done for _, done in sorted(pair for ended in backend.generate(requests) for pair in ended)]
+    rollout = RolloutSettings(**{"max_new_tokens": 10} | settings)
+    requests = [replace(request, max_tokens=rollout.max_new_tokens, stop=rollout.stop) for request in requests]
+    endings = Sampler(model, make_tokenizer(), rollout).generate(requests)
+    return [done for _, done in sorted(pair for ended in endings for pair in ended)]
 
 
 def reference_log_probs(model, ids, rollout):
@@ -65,7 +74,7 @@ def trainer_gap(model, groups, rollout):
 )
 def test_sampler_transformers_and_trainer_agree(architecture, settings):
     model, rollout = make_model(architecture), RolloutSettings(**settings)
-    requests = [Request(prompt, seed) for seed, prompt in enumerate(p for p in PROMPTS for _ in range(4))]
+    requests = [ask(prompt, seed) for seed, prompt in enumerate(p for p in PROMPTS for _ in range(4))]
     completions = generate(model, requests, **settings)
     sequences = [Tokens.single_turn(r.prompt, c.ids, c.log_probs) for r, c in zip(requests, completions, strict=True)]
     for request, done in zip(requests, completions, strict=True):
@@ -77,7 +86,7 @@ def test_sampler_transformers_and_trainer_agree(architecture, settings):
 
 def test_tokens_are_drawn_as_often_as_their_log_probabilities_say():
     model, settings = make_model(), {"temperature": 0.7, "top_k": 4, "max_new_tokens": 1}
-    drawn = Counter(done.ids[0] for done in generate(model, [Request(PROMPTS[0], n) for n in range(4000)], **settings))
+    drawn = Counter(done.ids[0] for done in generate(model, [ask(PROMPTS[0], n) for n in range(4000)], **settings))
     expected = reference_log_probs(model, PROMPTS[0], RolloutSettings(**settings)).exp()
     assert len(drawn) == 4
     assert [drawn[token] / 4000 for token in range(len(expected))] == pytest.approx(expected.tolist(), abs=0.025)
@@ -85,7 +94,7 @@ def test_tokens_are_drawn_as_often_as_their_log_probabilities_say():
 
 def test_a_sample_does_not_depend_on_its_batch_and_greedy_is_transformers_greedy():
     model = make_model()
-    requests = [Request(prompt, seed) for prompt in PROMPTS for seed in (1, 2, None)]
+    requests = [ask(prompt, seed) for prompt in PROMPTS for seed in (1, 2, None)]
     together = [done.ids for done in generate(model, requests)]
     assert together == [generate(model, [request])[0].ids for request in requests]
     for prompt, ids in zip(PROMPTS, together[2::3], strict=True):
@@ -95,13 +104,13 @@ def test_a_sample_does_not_depend_on_its_batch_and_greedy_is_transformers_greedy
 def test_a_group_has_one_prefill_and_a_common_start_is_computed_once():
     model, shapes = make_model(), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: shapes.append(tuple(inputs[0].shape)))
-    generate(model, [Request(prompt, seed) for prompt in PROMPTS for seed in range(8)], max_new_tokens=1)
+    generate(model, [ask(prompt, seed) for prompt in PROMPTS for seed in range(8)], max_new_tokens=1)
     assert shapes == [(1, 3), (3, 6)]
 
 
 def test_each_way_to_stop_keeps_the_sampled_ids():
     model, tokenizer = make_model(spread=0.02), make_tokenizer()
-    requests = [Request(PROMPTS[0], seed) for seed in range(400)]
+    requests = [ask(PROMPTS[0], seed) for seed in range(400)]
     free, stopped = generate(model, requests), generate(model, requests, stop=["ab", "7"])
     assert {done.stop_reason for done in stopped} == {"end", "stop", "length"}
     endings = Counter()
@@ -110,17 +119,25 @@ def test_each_way_to_stop_keeps_the_sampled_ids():
         assert (done.ids[-1] == tokenizer.eos_token_id) == (done.stop_reason == "end")
         assert done.stop_reason != "length" or len(done.ids) == 10
         if done.stop_reason == "stop":
-            endings[tokenizer.decode(done.ids, skip_special_tokens=True).removeprefix(done.text)] += 1
+            endings[re.search("(ab|7)$", tokenizer.decode(done.ids))[0]] += 1
+            assert not re.search("ab|7", tokenizer.decode(done.ids[:-1]))
     assert endings.keys() == {"ab", "7"}
 
 
-def run_single_turn(name, rows, kind="train", **settings):
-    rollout = RolloutSettings(max_new_tokens=5, **settings)
-    model, encoder = load_model(str(name), torch.device("cpu"), torch.float32), PromptEncoder(str(name), rollout)
-    loop = SingleTurn(TransformersBackend(model, encoder.tokenizer, rollout), encoder, rollout, seed=0)
-    prompts = [(Ticket(id=str(n), group=str(n), kind=kind, step=3), row) for n, row in enumerate(rows)]
-    wanted = [(ticket.for_sample(index, 0), row) for ticket, row in prompts for index in range(2)]
-    return model, encoder.tokenizer, [t for _, t in sorted(pair for ended in loop.run(wanted) for pair in ended)]
+def run_single_turn(name, rows, **settings):
+    model = load_model(str(name), torch.device("cpu"), torch.float32)
+    encoder = PromptEncoder(str(name), rollout := RolloutSettings(**settings))
+
+    async def sample(request):
+        [[(_, completion)]] = Sampler(model, encoder.tokenizer, rollout).generate([request])
+        return completion
+
+    async def run():
+        async with rollouts(name, rollout={"max_new_tokens": 5, **settings}) as runner:
+            tickets = [(Ticket(id=str(n), group=str(n), kind="train", step=3), row) for n, row in enumerate(rows)]
+            return [await runner.run(t.for_sample(index, 0), row, sample) for t, row in tickets for index in range(2)]
+
+    return model, encoder.tokenizer, asyncio.run(run())
 
 
 @pytest.mark.parametrize(
@@ -158,7 +175,7 @@ def test_the_trainer_agrees_with_the_sampler_on_a_real_model(real_model):
 
 @pytest.mark.gpu
 def test_the_trainer_agrees_with_the_sampler_in_bf16_on_cuda():
-    requests = [Request(PROMPTS[1], seed) for seed in range(8)]
+    requests = [ask(PROMPTS[1], seed) for seed in range(8)]
     completions = generate(make_model(spread=0.05).to("cuda", torch.bfloat16), requests)
     group = [Tokens.single_turn(PROMPTS[1], done.ids, done.log_probs) for done in completions]
     assert trainer_gap(make_model(spread=0.05).cuda(), [group], RolloutSettings()) < 0.05

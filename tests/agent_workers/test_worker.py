@@ -3,25 +3,18 @@ import asyncio
 import pytest
 import torch
 
-from agent_workers.worker import AgentWorker
 from infra.errors import RunError
 from infra.messages.codec import decode, encode
-from infra.messages.types import Progress, Prompt, Row, Ticket, Trajectory
+from infra.messages.types import Progress, Trajectory
 from infra.models.weights import save_weights
 from infra.settings.load import load_config
 from infra.streams.broker import Broker
 from infra.streams.consumer import Consumer, Output
+from tests.support.agents import add_prompt, serve
 from tests.support.files import write_project
 from tests.support.models import make_model
 from tests.support.processes import eventually
 from trainer.lease import Lease
-
-
-def add_prompt(server, broker, number, version):
-    name = f"train-{number}"
-    ticket = Ticket(id=name, group=name, kind="train", size=4, policy_version=version)
-    server.client.xadd(broker.keys.prompts, encode(Prompt(ticket=ticket, row=Row(prompt="a?"))))
-    return ticket
 
 
 async def test_it_waits_for_its_version_and_generates_only_what_a_group_lacks(
@@ -48,7 +41,7 @@ async def test_it_waits_for_its_version_and_generates_only_what_a_group_lacks(
         await earlier.close()
         add_prompt(any_server, broker, 1, version=1)
 
-        serving = asyncio.create_task(AgentWorker(config, broker).serve(stop))
+        serving = asyncio.create_task(serve(config, broker, stop))
         await eventually(lambda: any_server.client.xlen(keys.trajectories) == 4)
         await asyncio.sleep(0.3)
         assert any_server.client.xlen(keys.trajectories) == 4
@@ -69,4 +62,4 @@ async def test_weights_that_are_not_shared_are_an_error(fakeredis_server, run_na
         await lease.publish(Progress(policy_version=0, weights="elsewhere"))
         add_prompt(fakeredis_server, broker, 0, version=0)
         with pytest.raises(RunError, match="The trainer must share that folder"):
-            await AgentWorker(load_config(write_project(tmp_path, tiny_model)), broker).serve(asyncio.Event())
+            await serve(load_config(write_project(tmp_path, tiny_model)), broker, asyncio.Event())

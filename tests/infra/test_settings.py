@@ -126,7 +126,14 @@ def test_a_password_is_never_shown(load):
     assert "hunter2" not in str(raised.value)
 
 
-@pytest.mark.parametrize("path", [*ROOT.glob("examples/*/config.yaml"), ROOT / "rewardstream/quickstart/config.yaml"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        *ROOT.glob("examples/*/config.yaml"),
+        *ROOT.glob("recipes/*/config.yaml"),
+        ROOT / "rewardstream/quickstart/config.yaml",
+    ],
+)
 def test_every_shipped_config_is_complete(path):
     config = load_config(path)
     assert config.model.name and config.data.train and config.rewards and config.trainer.steps

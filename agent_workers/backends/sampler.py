@@ -8,53 +8,47 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from agent_workers.generation import Completion, Request
+from infra.models.chat import end_ids
 from infra.models.distribution import adjusted_logits, truncated
 from infra.models.loading import attends_to_everything
-from infra.models.weights import load_weights
 from infra.settings.schema import RolloutSettings
 
 
 @dataclass(slots=True)
 class _Sample:
     index: int
-    prompt: tuple[int, ...]
+    request: Request
     draws: random.Random | None
     branch: int
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
 
 
-class TransformersBackend:
+class Sampler:
     def __init__(self, model: Any, tokenizer: Any, rollout: RolloutSettings) -> None:
         self._model, self._tokenizer, self._rollout = model, tokenizer, rollout
-        configured = model.generation_config.eos_token_id
-        self._end_ids = {*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id}
-        # Each token has at least one byte, so a stop string that has just been completed lies within these tokens.
-        self._stop_window = max((len(stop.encode()) for stop in rollout.stop), default=0) + 1
-
-    def load(self, folder: Path) -> None:
-        load_weights(self._model, folder)
+        self._end_ids = end_ids(model.generation_config, tokenizer)
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, Completion]]]:
         """Yield completions as they end, each with the index of its request."""
         prompts = {prompt: branch for branch, prompt in enumerate(dict.fromkeys(r.prompt for r in requests))}
         samples = [
-            _Sample(index, r.prompt, None if r.seed is None else random.Random(r.seed), prompts[r.prompt])
+            _Sample(index, r, None if r.seed is None else random.Random(r.seed), prompts[r.prompt])
             for index, r in enumerate(requests)
         ]
-        batch = _Batch(self._model, list(prompts), self._rollout.max_new_tokens)
+        batch = _Batch(self._model, list(prompts), max(request.max_tokens for request in requests))
         while samples:
             self._draw(batch.logits, samples)
-            reasons = [self._stop_reason(sample.ids) for sample in samples]
-            if ended := [(s.index, self._complete(s, why)) for s, why in zip(samples, reasons, strict=True) if why]:
+            reasons = [self._stop_reason(sample.ids, sample.request) for sample in samples]
+            pairs = zip(samples, reasons, strict=True)
+            if ended := [(s.index, Completion(s.ids, s.log_probs, why)) for s, why in pairs if why]:
                 yield ended
             samples = [sample for sample, reason in zip(samples, reasons, strict=True) if not reason]
             branches: dict[tuple[int, int], int] = {}
@@ -68,7 +62,7 @@ class TransformersBackend:
         histories: list[Sequence[int]] = []
         if rollout.repetition_penalty != 1:
             by_branch = {sample.branch: sample for sample in samples}
-            histories = [[*sample.prompt, *sample.ids] for _, sample in sorted(by_branch.items())]
+            histories = [[*sample.request.prompt, *sample.ids] for _, sample in sorted(by_branch.items())]
         log_probs = truncated(adjusted_logits(logits, histories, rollout), rollout).log_softmax(-1)
         if log_probs.isnan().any():
             raise FloatingPointError("the model's output is not a number: its weights have diverged")
@@ -83,19 +77,13 @@ class TransformersBackend:
             sample.ids.append(token)
             sample.log_probs.append(log_prob)
 
-    def _stop_reason(self, ids: list[int]) -> str | None:
+    def _stop_reason(self, ids: list[int], request: Request) -> str | None:
         if ids[-1] in self._end_ids:
             return "end"
-        if self._rollout.stop:
-            tail = self._tokenizer.decode(ids[-self._stop_window :])
-            if any(stop in tail for stop in self._rollout.stop):
-                return "stop"
-        return "length" if len(ids) == self._rollout.max_new_tokens else None
-
-    def _complete(self, sample: _Sample, reason: str) -> Completion:
-        text = self._tokenizer.decode(sample.ids[:-1] if reason == "end" else sample.ids, skip_special_tokens=True)
-        cut = min((text.index(stop) for stop in self._rollout.stop if stop in text), default=None)
-        return Completion(sample.ids, sample.log_probs, text[:cut], reason)
+        # Each token has at least one byte, so a stop string that has just been completed lies within these tokens.
+        if any(stop in self._tokenizer.decode(ids[-len(stop.encode()) - 1 :]) for stop in request.stop):
+            return "stop"
+        return "length" if len(ids) == request.max_tokens else None
 
 
 class _Batch:

@@ -1,0 +1,1 @@
+"""What generates tokens: a transformers model in the worker, or vLLM servers."""

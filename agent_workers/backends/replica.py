@@ -1,0 +1,199 @@
+"""Keeping one vLLM server on the newest weights.
+
+The server's weight version is the token of what it serves, and is set only after a probe has confirmed that. Every
+agent worker reads it before a request, so a server that has restarted is never taken for current. Whoever finds it
+behind updates it, under a lock in Redis: so each publication is loaded once.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from agent_workers.publications import Publications
+from infra.errors import RunError
+from infra.messages.types import Progress
+from infra.models.publication import ADAPTER_CONFIG, Probe, in_use
+from infra.serving.router import Replica, Reply, Request, Router
+from infra.settings.config import Config
+from infra.settings.schema import RolloutSettings
+from infra.streams.broker import Broker
+from infra.streams.lock import locked
+from infra.tasks import race
+
+log = logging.getLogger(__name__)
+
+CHECK_EVERY = 2.0
+ANSWER_SECONDS = 60.0
+_LOAD_SECONDS = 1800.0
+_CACHE_RESETS = 10
+
+
+class Serving(NamedTuple):
+    policy_version: int
+    model: str
+    """The name to ask for."""
+    context: int
+
+
+class _Away(Exception):
+    """The server cannot be reached, or is not ready."""
+
+
+class PolicyReplica:
+    def __init__(
+        self, replica: Replica, router: Router, config: Config, broker: Broker, publications: Publications
+    ) -> None:
+        self._replica, self._router, self._broker, self._publications = replica, router, broker, publications
+        self._rollout, self._colocated = config.rollout, config.mode.colocate
+        self._lock_key = broker.keys.replica(replica.url)
+        self._next_check: asyncio.Future[Serving | None] | None = None
+        self._asked, self._lost, self._our_turn = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._busy = asyncio.Lock()
+        self._served: tuple[str, str, int] | None = None
+        if not self._colocated:
+            self._our_turn.set()
+
+    async def check(self) -> Serving | None:
+        """Wait until it serves the newest weights. None if it cannot just now. Calls at one time share a check."""
+        self._next_check = self._next_check or asyncio.get_running_loop().create_future()
+        self._asked.set()
+        return await asyncio.shield(self._next_check)
+
+    async def unless_lost(self, request: Request) -> Reply | None:
+        """Generation may take any time, for as long as the server answers its checks."""
+        exchange = asyncio.ensure_future(self._router.exchange(self._replica, request))
+        await race(exchange, self._lost.wait())
+        return None if exchange.cancelled() else exchange.result()
+
+    async def keep(self) -> None:
+        """Nothing here waits for the trainer, which may itself be waiting for the device that a caller holds."""
+        while True:
+            await self._our_turn.wait()
+            self._asked.clear()
+            asking, self._next_check, progress = self._next_check, None, self._publications.latest
+            async with self._busy:
+                serving = await self._bring_up_to(progress) if progress.weights else None
+            if asking:
+                asking.set_result(serving)
+            await race(self._asked.wait(), self._publications.after(progress), asyncio.sleep(CHECK_EVERY))
+
+    async def take_turn(self, ours: bool) -> None:
+        """Each worker puts it to sleep when its turn ends. One that is still at work wakes it, and does so later."""
+        if ours:
+            self._our_turn.set()
+            return
+        self._our_turn.clear()
+        async with self._busy, locked(self._broker, self._lock_key):
+            with contextlib.suppress(_Away):
+                if not await self._is_asleep():
+                    await self._ask("POST", "/sleep?level=1", seconds=_LOAD_SECONDS)
+
+    async def _bring_up_to(self, progress: Progress) -> Serving | None:
+        try:
+            if await self._version() != progress.weights or (self._colocated and await self._is_asleep()):
+                async with locked(self._broker, self._lock_key):
+                    if not await self._publications.is_current(progress):
+                        return None
+                    if await self._is_asleep():
+                        await self._ask("POST", "/wake_up", seconds=_LOAD_SECONDS)
+                    if await self._version() != progress.weights:
+                        await self._update(progress)
+            self._replica.rests_until = 0.0
+            return await self._serving(progress)
+        except FileNotFoundError:
+            await self._publications.check_is_outdated(progress)
+        except _Away:
+            self._lost, lost = asyncio.Event(), self._lost
+            lost.set()
+        return None
+
+    async def _update(self, progress: Progress) -> None:
+        with in_use(folder := self._publications.folder(progress)) as probe:
+            await self._ask("POST", "/update_weight_version", {"new_version": "loading"})
+            await self._ask("POST", "/pause?mode=abort")
+            model = await self._load(folder)
+            for _ in range(_CACHE_RESETS):
+                if (await self._ask("POST", "/reset_prefix_cache?reset_running_requests=true"))["success"]:
+                    break
+                await asyncio.sleep(0.2)
+            else:
+                raise RunError(f"{self._replica.url} cannot reset its prefix cache, which the old weights filled")
+            await self._ask("POST", "/resume")
+            await self._verify(model, probe, folder)
+            await self._ask("POST", "/update_weight_version", {"new_version": progress.weights})
+        log.info("%s serves version %d", self._replica.url, progress.policy_version)
+
+    async def _load(self, folder: Path) -> str:
+        """Returns the name under which the weights are served."""
+        advice = f"It must see {folder} under that path, and serve the run's model"
+        base, adapters = await self._models()
+        for name in adapters:
+            await self._ask("POST", "/v1/unload_lora_adapter", {"lora_name": name})
+        if (folder / ADAPTER_CONFIG).exists():
+            body: dict[str, Any] = {"lora_name": folder.name, "lora_path": str(folder)}
+            advice += ", with --enable-lora, --max-lora-rank and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+            await self._ask("POST", "/v1/load_lora_adapter", body, seconds=_LOAD_SECONDS, advice=advice)
+            return folder.name
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        await self._ask("POST", "/collective_rpc", body, seconds=_LOAD_SECONDS, advice=advice)
+        return str(base["id"])
+
+    async def _verify(self, model: str, probe: Probe, folder: Path) -> None:
+        """With `top_k: 1`, the sampled token is certain, if log-probabilities are those that it was drawn from."""
+        body = {"model": model, "prompt": probe.ids, "max_tokens": 1, "prompt_logprobs": 0, "logprobs": 0}
+        body |= {"temperature": 1, "top_k": 1, "repetition_penalty": 1}
+        [choice] = (await self._ask("POST", "/v1/completions", body, seconds=_LOAD_SECONDS))["choices"]
+        served = [
+            options[str(token)]["logprob"]
+            for token, options in zip(probe.ids[1:], choice["prompt_logprobs"][1:], strict=True)
+        ]
+        if problem := probe.problem(served):
+            raise RunError(f"{self._replica.url} does not serve the weights in {folder}: {problem}")
+        if choice["logprobs"]["token_logprobs"][0] < -1e-3 and _reshapes_the_distribution(self._rollout):
+            raise RunError(
+                f"{self._replica.url} gives log-probabilities from before the temperature and the other sampling "
+                "settings. Start it with --logprobs-mode processed_logprobs"
+            )
+
+    async def _serving(self, progress: Progress) -> Serving:
+        if self._served is None or self._served[0] != progress.weights:
+            base, adapters = await self._models()
+            name = progress.weights if progress.weights in adapters else base["id"]
+            self._served = progress.weights, name, base["max_model_len"]
+        return Serving(progress.policy_version, *self._served[1:])
+
+    async def _models(self) -> tuple[dict[str, Any], list[str]]:
+        listed = (await self._ask("GET", "/v1/models"))["data"]
+        return next(m for m in listed if not m.get("parent")), [m["id"] for m in listed if m.get("parent")]
+
+    async def _version(self) -> str:
+        return str((await self._ask("GET", "/weight_info"))["weight_version"])
+
+    async def _is_asleep(self) -> bool:
+        return bool((await self._ask("GET", "/is_sleeping"))["is_sleeping"])
+
+    async def _ask(self, method: str, path: str, body: Any = None, *, seconds: float = 0, advice: str = "") -> Any:
+        """Raises _Away for an outage. With `advice`, an error of the server's is none: it would only come again."""
+        request = Request(method, path, b"" if body is None else json.dumps(body).encode())
+        try:
+            async with asyncio.timeout(seconds or ANSWER_SECONDS):
+                reply = await self._router.exchange(self._replica, request)
+        except TimeoutError:
+            self._replica.rest("does not answer", ANSWER_SECONDS + 2 * CHECK_EVERY)
+            raise _Away from None
+        if reply is None or reply.status in (408, 429) or reply.status > 500 or (reply.status == 500 and not advice):
+            raise _Away
+        if reply.status != 200:
+            usual = "Check rollout.api_key_env" if reply.status in (401, 403) else "It needs VLLM_SERVER_DEV_MODE=1"
+            route = path.partition("?")[0]
+            raise RunError(f"{self._replica.url}{route} {self._router.describe(reply)}. {advice or usual}")
+        return json.loads(reply.body) if reply.content_type == "application/json" and reply.body else None
+
+
+def _reshapes_the_distribution(rollout: RolloutSettings) -> bool:
+    return (rollout.temperature, rollout.top_p, rollout.min_p, rollout.repetition_penalty) != (1, 1, 0, 1) or (
+        rollout.top_k > 0
+    )

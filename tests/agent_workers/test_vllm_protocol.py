@@ -1,0 +1,196 @@
+"""Agent workers against stand-in servers, whose faults can be timed. test_vllm.py has the real server."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from agent_workers.backends import replica
+from infra.errors import RunError
+from infra.messages.tokens import Tokens
+from infra.messages.types import Progress
+from infra.models.publication import ADAPTER_CONFIG, Probe, in_use, remove_unless_in_use
+from infra.settings.load import load_config
+from infra.streams.broker import Broker
+from infra.streams.turns import GENERATE, TRAIN, give_turn
+from infra.tasks import race
+from tests.support.agents import add_prompt, published, serve
+from tests.support.files import write_code, write_project
+from tests.support.processes import eventually
+from tests.support.vllm import FakeVllm
+from trainer.lease import Lease
+
+
+class Run:
+    def __init__(self, redis, broker, lease, config):
+        self.redis, self.broker, self.lease, self.config, self.prompts = redis, broker, lease, config, 0
+
+    async def publish(self, version, adapter=False):
+        folder = self.config.output / "weights" / f"v{version}"
+        folder.mkdir(parents=True)
+        Probe(ids=[1, 2], log_probs=[-version / 100], earlier=[[-(version - 1) / 100]]).save(folder)
+        if adapter:
+            (folder / ADAPTER_CONFIG).touch()
+        await self.lease.publish(Progress(policy_version=version, weights=folder.name))
+
+    def ask(self, version, prompts=1):
+        for _ in range(prompts):
+            add_prompt(self.redis, self.broker, self.prompts, version, prompt=f"{self.prompts}?")
+            self.prompts += 1
+
+    async def finish(self):
+        await self.until(lambda: self.redis.client.xlen(self.broker.keys.trajectories) == 4 * self.prompts)
+        done = published(self.redis, self.broker)
+        assert [trajectory.error for trajectory in done] == [None] * len({t.ticket.id for t in done})
+        return done
+
+    async def until(self, condition):
+        await race(eventually(condition), *map(asyncio.shield, self.workers))
+
+
+@pytest.fixture
+def start(redis_server, run_name, tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr(replica, "CHECK_EVERY", 0.1)
+
+    @contextlib.asynccontextmanager
+    async def started(servers, *overrides, workers=1, **sections):
+        rollout = {"backend": "vllm", "urls": [s.url for s in servers], "max_new_tokens": 40, "group_size": 4}
+        config = load_config(write_project(tmp_path, tiny_model, rollout=rollout, **sections), overrides)
+        async with Broker(redis_server.url, run_name) as broker, Lease(broker) as lease:
+            await broker.create_groups(broker.keys.training_groups(config.pools))
+            run = Run(redis_server, broker, lease, config)
+            run.workers = [asyncio.create_task(serve(config, broker, asyncio.Event())) for _ in range(workers)]
+            try:
+                yield run
+            finally:
+                for worker in run.workers:
+                    worker.cancel()
+                    await asyncio.wait([worker])
+
+    return started
+
+
+def sampled(trajectory):
+    tokens = Tokens.unpack(trajectory.tokens)
+    assert tokens.log_probs.tolist() == [-token / 4 for token in tokens.ids[tokens.mask]]
+    return tokens.ids[tokens.mask].tolist()
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+async def test_each_replica_loads_each_version_once_and_requests_go_on_across_it(start, adapter):
+    async with FakeVllm(0.02) as a, FakeVllm(0.02) as b, start([a, b], "rollout.workers=3", workers=3) as run:
+        await run.publish(0, adapter)
+        run.ask(0, prompts=6)
+        await run.until(lambda: len(a.requests) + len(b.requests) == 24)
+        await asyncio.sleep(0.1)
+        await run.publish(1, adapter)
+        done = await run.finish()
+        assert a.loads == b.loads == ["v0", "v1"] and a.version == b.version == "v1"
+        assert len(a.requests) == len(b.requests)
+        assert {request["model"] for request in a.requests} == ({"v0", "v1"} if adapter else {"served"})
+        assert a.adapters == ["v1"] * adapter
+        assert a.events.count("/reset_prefix_cache") == 2
+    for trajectory in done:
+        ids = sampled(trajectory)
+        assert (len(ids), sorted(ids), set(ids), trajectory.ticket.policy_version) == (40, ids, {11, 12}, 0)
+
+
+async def test_a_stop_string_is_found_across_an_update(start):
+    async with FakeVllm(0.02) as server, start([server], "rollout.stop=fg") as run:
+        await run.publish(0)
+        run.ask(0)
+        await run.until(lambda: len(server.requests) == 4)
+        await asyncio.sleep(0.1)
+        await run.publish(1)
+        for trajectory in await run.finish():
+            assert sampled(trajectory)[-2:] == [11, 12] and trajectory.sample.stop_reason == "stop"
+            assert set(trajectory.sample.response) == {"f"}
+
+
+async def test_a_replica_that_dies_loses_nothing_and_is_updated_before_it_is_used_again(start):
+    async with FakeVllm() as a, contextlib.AsyncExitStack() as stack:
+        b = await stack.enter_async_context(FakeVllm(0.05))
+        async with start([a, b]) as run:
+            await run.publish(0)
+            run.ask(0, prompts=4)
+            await run.until(lambda: len(b.requests) == 8)
+            await stack.aclose()
+            await run.finish()
+            await run.publish(1)
+            b.forget()
+            await stack.enter_async_context(b)
+            await run.until(lambda: a.version == b.version == "v1")
+            b.forget()  # a restart that no request has noticed
+            b.seconds_per_token, b.requests = 0.001, []
+            run.ask(1, prompts=2)
+            done = await run.finish()
+    assert b.loads == ["v0", "v1", "v1"] and len(b.requests) == 4
+    assert sorted(sampled(trajectory)[0] for trajectory in done[16:]) == [12] * 4 + [13] * 4
+
+
+async def test_a_replica_that_hangs_loses_nothing(start, monkeypatch):
+    monkeypatch.setattr(replica, "ANSWER_SECONDS", 1.0)
+    async with FakeVllm() as a, FakeVllm(0.05) as b, start([a, b]) as run:
+        await run.publish(0)
+        run.ask(0, prompts=2)
+        await run.until(lambda: len(b.requests) == 4)
+        b.answering.clear()
+        await run.finish()
+        assert len(a.requests) == 8
+
+
+async def test_a_conversation_stays_on_its_replica_and_within_the_servers_context(start, tmp_path):
+    code = """
+        async def talk(chat):
+            while (await chat.generate(max_tokens=5)).text:
+                chat.add("user", "a")
+    """
+    write_code(tmp_path / "loops.py", code)
+    async with FakeVllm(context=30) as a, FakeVllm(0.02, 30) as b, start([a, b], agents={"t": "loops.py:talk"}) as run:
+        b.loads.append("so that its tokens differ")
+        await run.publish(0)
+        run.ask(0, prompts=2)
+        done = await run.finish()
+    assert sorted(tuple(set(sampled(trajectory))) for trajectory in done) == [(11,)] * 4 + [(12,)] * 4
+    assert {(len(Tokens.unpack(t.tokens).ids), t.sample.stop_reason) for t in done} == {(30, "length")}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("ignores_loads", "still those of earlier weights"), ("raw_log_probs", "--logprobs-mode processed_logprobs")],
+)
+async def test_a_server_that_gives_other_log_probabilities_stops_the_run(start, fault, message):
+    async with FakeVllm() as server, start([server], "rollout.temperature=0.7") as run:
+        await run.publish(0)
+        await run.until(lambda: server.version == "v0")
+        setattr(server, fault, True)
+        await run.publish(1)
+        with pytest.raises(RunError, match=message):
+            await run.workers[0]
+        assert server.version != "v1"
+
+
+async def test_in_colocate_mode_it_sleeps_outside_its_turn(start):
+    async with FakeVllm() as server, start([server], "scoring.mode=colocate", "rollout.workers=2", workers=2) as run:
+        for version in range(2):
+            await run.publish(version)
+            run.ask(version, prompts=4)
+            await run.until(lambda: server.asleep)
+            await asyncio.sleep(0.3)
+            assert len(server.loads) == version
+            await give_turn(run.broker, GENERATE)
+            await run.finish()
+            await give_turn(run.broker, TRAIN)
+            assert server.asleep
+        assert server.loads == ["v0", "v1"]
+
+
+def test_weights_stay_while_a_server_loads_them(tmp_path):
+    (folder := tmp_path / "v0").mkdir()
+    Probe().save(folder)
+    with in_use(folder):
+        remove_unless_in_use(folder)
+        assert folder.exists()
+    remove_unless_in_use(folder)
+    assert not folder.exists()
+    assert "1.00 from the trainer's" in Probe(log_probs=[-1.0]).problem([-2.0])

@@ -1,0 +1,105 @@
+"""Whole runs with agent loops."""
+
+import statistics
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models
+
+from tests.support.files import read_jsonl, step_lines, write_code, write_jsonl, write_project
+from tests.support.parts import ROOT, public_data
+
+pytestmark = pytest.mark.slow
+
+CALL = '<tool_call>{"name": "peek"}</tool_call>'
+
+
+def save_untrained_agent(folder):
+    """It has a dozen tokens, and one of them is a call of the tool."""
+    words = ["<end>", "<user>", "<assistant>", "<tool>", "?", *"1234ab"]
+    backend = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(words[:4])
+    backend.add_tokens([CALL])
+    template = (
+        "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", chat_template=template
+    )
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=0, bos_token_id=None, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.timeout(600)
+def test_it_learns_to_call_a_tool_and_to_answer_with_what_only_the_tool_knows(commands, tmp_path):
+    code = """
+        import random
+        from rewardstream import Tools
+
+        async def peek(chat) -> str:
+            return chat.evidence["secret"]
+
+        async def loop(chat):
+            chat.evidence["secret"] = random.choice("1234")
+            await Tools([peek], max_turns=2, max_calls=1).converse(chat)
+
+        def told(sample):
+            return float(sample.response[:1] == sample.evidence["secret"])
+
+        def asked(sample):
+            return float(len(sample.evidence["tool_calls"]) == 1)
+    """
+    write_code(tmp_path / "task.py", code)
+    config = write_project(
+        tmp_path,
+        save_untrained_agent(tmp_path / "model"),
+        data={"train": "asks.jsonl"},
+        agents={"loop": "task.py:loop"},
+        rollout={"group_size": 64, "max_new_tokens": 2, "batch_size": 256},
+        rewards={"told": "task.py:told", "asked": "task.py:asked"},
+        trainer={"steps": 80, "groups_per_step": 2, "learning_rate": 0.001},
+    )
+    write_jsonl(tmp_path / "asks.jsonl", [{"prompt": "?"}])
+    commands.run("run", config)
+    told = [line["reward/told"] for line in step_lines(tmp_path)]
+    print(f"{statistics.mean(told[:5]):.2f} -> {statistics.mean(told[-5:]):.2f}")
+    assert statistics.mean(told[:5]) < 0.25 and statistics.mean(told[-5:]) > 0.7  # guessing gives 0.25 at best
+
+
+def test_a_broken_loop_stops_the_run_and_after_the_fix_its_prompts_are_generated_again(commands, tmp_path, tiny_model):
+    code = """
+        import pathlib
+
+        async def loop(chat):
+            await chat.generate()
+            if chat.extra["row"] >= 8 and pathlib.Path(__file__).with_name("broken").exists():
+                raise KeyError("the loop's bug")
+            chat.add("user", "a")
+            await chat.generate()
+    """
+    write_code(tmp_path / "task.py", code)
+    config = write_project(tmp_path, tiny_model, agents={"loop": "task.py:loop"})
+    (tmp_path / "broken").touch()
+    arguments = "run", config, "trainer.steps=5", "data.shuffle=false", "trainer.max_staleness=0"
+    assert 'raise KeyError("the loop\'s bug")' in commands.run(*arguments, status=1).stderr
+    (tmp_path / "broken").unlink()
+    commands.run(*arguments)
+    assert [(line["step"], line["samples/trained"]) for line in step_lines(tmp_path)] == [(n, 16) for n in range(1, 6)]
+    assert max(line.get("log_prob_gap", 0) for line in step_lines(tmp_path)) < 1e-4
+    answer = read_jsonl(tmp_path / "out/evaluations/000005.jsonl")[0]
+    assert [message["role"] for message in answer["messages"]] == ["user", "assistant"] * 2 and answer["row"] == -1
+
+
+@pytest.mark.timeout(900)
+def test_the_tools_example_runs_on_the_published_file(commands, tmp_path, real_model):
+    overrides = [f"data.train={public_data('gsm8k_train.jsonl')}", "output=out", "trainer.steps=1"]
+    commands.run("run", ROOT / "examples/tools/config.yaml", *overrides, "trainer.groups_per_step=1")
+    [line] = step_lines(tmp_path)
+    assert (line["samples/trained"], line["samples/failed"]) == (8, 0) and "metrics/calls" in line
