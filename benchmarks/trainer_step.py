@@ -12,14 +12,18 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from infra.messages.tokens import Tokens
-from infra.models.loading import best_device, load_model
-from infra.settings.schema import RolloutSettings
+from infra.models.loading import CPU, best_device, compute_dtype, load_model
+from infra.settings.schema import RolloutSettings, TrainerSettings
+from trainer.algorithm import Loss
 from trainer.batch import Batch
-from trainer.learner import Learner
+from trainer.learner import Learner, Objective
+from trainer.policy import Policy
+from trainer.ranks import Ranks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = [(4, 50, 6), (1, 256, 128)]  # groups of 8, prompt tokens, response tokens
 REPEATS = 3
+SETTINGS = TrainerSettings(steps=1)
 
 
 def make_batch(groups: int, prompt_tokens: int, response_tokens: int) -> Batch:
@@ -37,12 +41,13 @@ def make_batch(groups: int, prompt_tokens: int, response_tokens: int) -> Batch:
 
 
 def our_backward(learner: Learner, batch: Batch) -> None:
-    learner.backward(batch, clip=0.2)
+    """With the optimizer's step, which plain transformers is spared."""
+    learner.update(batch, Objective(SETTINGS, Loss(SETTINGS), 128), learning_rate=0.0)
 
 
 def plain_backward(learner: Learner, batch: Batch) -> None:
     """One row for each sample, a group at a time, with logits at the response's positions."""
-    model, dtype = learner.model, learner.policy.dtype
+    model, dtype = learner.policy.model, compute_dtype(best_device())
     for group in batch.groups:
         ids = pad_sequence([torch.tensor(s.ids, dtype=torch.long) for s, _ in group], batch_first=True).to(model.device)
         length = len(group[0][0].log_probs)
@@ -54,12 +59,14 @@ def plain_backward(learner: Learner, batch: Batch) -> None:
 def seconds(step: Callable[[Learner, Batch], object], learner: Learner, batch: Batch) -> float:
     began = time.perf_counter()
     step(learner, batch)
-    next(learner.model.parameters()).grad.sum().item()  # waits for the device
-    return time.perf_counter() - began
+    next(learner.policy.parameters()).sum().item()  # waits for the device
+    elapsed = time.perf_counter() - began
+    learner.optimizer.zero_grad()
+    return elapsed
 
 
 if __name__ == "__main__":
-    learner = Learner(load_model(MODEL, best_device(), torch.float32), RolloutSettings(), 4096)
+    learner = Learner(Policy(load_model(MODEL, CPU, torch.float32), RolloutSettings(), 4096).to(best_device()), Ranks())
     our_backward(learner, make_batch(1, 8, 2))
     print("| Batch | Ours | Times as fast as plain (range) |\n| --- | --- | --- |")
     for shape in SHAPES:

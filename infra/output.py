@@ -18,11 +18,15 @@ class OutputFolder:
         self.journal = root / "journal"
         self.checkpoints = root / "checkpoints"
         self.weights = root / "weights"
+        self.archive = root / "archive"
+        self.failures = root / "failures"
+        self.tensorboard = root / "tensorboard"
         self.redis = root / "redis"
 
     def results(self) -> list[Path]:
         """All that the trainer writes, apart from the record."""
-        return [self.metrics, self.shadow, self.evaluations, self.final, self.journal, self.checkpoints, self.weights]
+        reports = [self.metrics, self.shadow, self.evaluations, self.archive, self.failures, self.tensorboard]
+        return [*reports, self.final, self.journal, self.checkpoints, self.weights]
 
     def evaluation(self, step: int) -> Path:
         return self.evaluations / f"{step:06d}.jsonl"
@@ -36,27 +40,39 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def numbered(folder: Path) -> list[tuple[int, Path]]:
+    """What is in the folder under a step's number."""
+    return [(int(path.stem), path) for path in folder.glob("*") if path.stem.isdecimal()]
+
+
 @contextmanager
 def atomically(target: Path, *, durable: bool = True) -> Iterator[Path]:
-    """Yield a path to write a file or folder at, and rename it to `target`: readers never see a part of it.
+    """Yield a path to write a file or folder at, and rename it to `target`: readers never see a part of it."""
+    draft = start_draft(target)
+    try:
+        yield draft
+        commit(draft, target, durable=durable)
+    finally:
+        remove(draft)
 
-    With `durable`, it is on the disk when this returns.
-    """
+
+def start_draft(target: Path) -> Path:
     draft = target.with_name(f".{target.name}.draft")
     target.parent.mkdir(parents=True, exist_ok=True)
     remove(draft)
-    try:
-        yield draft
-        if durable:
-            for path in (*draft.rglob("*"), draft):
-                _sync(path)
-        if target.is_dir():
-            remove(target)
-        draft.replace(target)
-        if durable:
-            _sync(target.parent)
-    finally:
-        remove(draft)
+    return draft
+
+
+def commit(draft: Path, target: Path, *, durable: bool = True) -> None:
+    """With `durable`, it is on the disk when this returns."""
+    if durable:
+        for path in (*draft.rglob("*"), draft):
+            _sync(path)
+    if target.is_dir():
+        remove(target)
+    draft.replace(target)
+    if durable:
+        _sync(target.parent)
 
 
 def _sync(path: Path) -> None:

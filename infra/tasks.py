@@ -1,6 +1,7 @@
 """Running coroutines beside each other, and beside a model."""
 
 import asyncio
+import signal
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -8,6 +9,19 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _MODEL_THREAD = ThreadPoolExecutor(1, thread_name_prefix="model")
+
+
+class Stop(asyncio.Event):
+    """Set by any signal to stop. `urgent` is set too, unless it was SIGTERM, which allows time to save."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.urgent = asyncio.Event()
+
+    def on_signal(self, number: int) -> None:
+        self.set()
+        if number != signal.SIGTERM:
+            self.urgent.set()
 
 
 async def race(*awaitables: Awaitable[Any]) -> None:

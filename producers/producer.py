@@ -1,5 +1,6 @@
 """The producer: it puts a prompt on the stream when the trainer has admitted it."""
 
+import hashlib
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -7,9 +8,10 @@ from functools import partial
 from infra.errors import InputError
 from infra.messages.codec import encode
 from infra.messages.types import Progress, Prompt, Row, Ticket
+from infra.messages.values import pack
 from infra.settings.agents import agent_of
 from infra.settings.config import Config
-from infra.streams.agreement import check_agreement
+from infra.streams.agreement import check_agreement, check_data
 from infra.streams.broker import Broker, counted
 from infra.streams.progress import follow_progress
 from producers.dataset import read_rows
@@ -40,7 +42,11 @@ class Producer:
         log.info("%d prompts to train on, and %d to evaluate on", len(self.train), len(self.held_out))
 
     async def serve(self, broker: Broker) -> None:
+        digest = hashlib.sha256()
+        for row in self.train:
+            digest.update(pack(row.prompt))
         async for progress in follow_progress(broker):
+            await check_data(broker, digest.hexdigest()[:16])
             if progress.admit_until:
                 await check_agreement(broker, self._config, ["trainer.groups_per_step", "rollout.group_size"])
             if progress.phase == "eval":
@@ -57,7 +63,7 @@ class Producer:
             kind="train",
             number=number,
             size=config.rollout.group_size,
-            step=number // config.trainer.groups_per_step + 1,
+            step=max(0, number - progress.dropped) // config.trainer.groups_per_step + 1,
             policy_version=progress.policy_version,
         )
         row: Row = self.train[row_of(number, len(self.train), config.seed, shuffle=config.data.shuffle)]
@@ -67,7 +73,14 @@ class Producer:
         step = progress.policy_version
         name = f"eval-{step}-{number}"
         ticket = Ticket(
-            id=name, group=name, kind="eval", number=number, total=len(self.held_out), step=step, policy_version=step
+            id=name,
+            group=name,
+            kind="eval",
+            number=number,
+            size=self._config.trainer.eval_samples,
+            total=len(self.held_out),
+            step=step,
+            policy_version=step,
         )
         return Prompt(ticket=ticket, row=self.held_out[number])
 

@@ -22,7 +22,10 @@ def read_samples(path: Path) -> Iterator[tuple[Any, Sample]]:
         row_id = record.take("id")
         if not isinstance(row_id, str | int | None):
             row_id = record.text("id", row_id)
-        yield index if row_id in (None, "") else row_id, _sample(record)
+        yield (
+            index if row_id in (None, "") else row_id,
+            _archived(record) if "archive_format" in values else _sample(record),
+        )
 
 
 def check_sample(place: str, sample: Sample) -> None:
@@ -32,8 +35,21 @@ def check_sample(place: str, sample: Sample) -> None:
     values = essentials(sample)
     record = Record(place, values)
     record.check_size(values)
+    _validated(record, unpack(pack(values)))
+
+
+def _archived(record: Record) -> Sample:
+    """A row of a run's archive is the sample as its rewards saw it."""
+    if (found := record.rest["archive_format"]) != 1:
+        raise record.error(f"the row has archive_format {found!r:.20}, and this release reads 1")
+    values = {name: record.rest[name] for name in Sample.__slots__ if name in record.rest}
+    record.check_size(values)
+    return _validated(record, values)
+
+
+def _validated(record: Record, values: dict[str, Any]) -> Sample:
     try:
-        _SAMPLE.validate_python(unpack(pack(values)))
+        return _SAMPLE.validate_python(values)
     except ValidationError as error:
         raise record.error("{loc[0]}: {msg}".format(**error.errors()[0])) from None
 

@@ -91,6 +91,10 @@ class Scorer:
                 )
             if self._pool.shadow and runner.facts.scope != "sample":
                 raise InputError(f"{runner.title}: a shadow pool may miss part of a group. Set `scope: sample`")
+        self._prints = {name: _fingerprint(runner) for name, runner in self._runners.items()}
+        manager = _fingerprint(self._own_manager) if self._own_manager else self._pool.settings.manager
+        parts = [self._prints, self._weights, manager, self._manager_kwargs]
+        self.fingerprint = hashlib.sha256(pack(parts)).hexdigest()[:12]
 
     async def move(self, on_device: bool) -> None:
         await all_of(runner.move(on_device) for runner in self._runners.values() if runner.settings.runs_a_model)
@@ -115,18 +119,14 @@ class Scorer:
         return Score(ticket=ticket, pool=self._pool.name, pools=self._pools, status="failed", error=error)
 
     async def score(self, groups: Sequence[Sequence[tuple[Trajectory, Callable[[Score], None]]]]) -> None:
-        """Call each trajectory's function with its score as soon as that is known. A group may be one trajectory."""
+        """Call each trajectory's function with its score as soon as that is known. Not all groups are empty."""
         works = [[_Work(trajectory, done) for trajectory, done in group] for group in groups]
-        if not (unfinished := sum(map(len, works))):
-            return
-        prints = {name: _fingerprint(runner) for name, runner in self._runners.items()}
-        manager = _fingerprint(self._own_manager) if self._own_manager else self._pool.settings.manager
-        fingerprint = hashlib.sha256(pack([prints, self._weights, manager, self._manager_kwargs])).hexdigest()[:12]
+        unfinished = sum(map(len, works))
         all_finished, to_cache = asyncio.Event(), dict[bytes, Result]()
 
         def finish(work: _Work, total: Sequence[Result]) -> None:
             nonlocal unfinished
-            work.done(self._assemble(work, total[0], fingerprint))
+            work.done(self._assemble(work, total[0]))
             if not (unfinished := unfinished - 1):
                 all_finished.set()
 
@@ -143,7 +143,7 @@ class Scorer:
             keys: list[bytes | None] = [None] * len(parts)
             found: list[Result | None] = [None] * len(parts)
             if runner.settings.cache:
-                cache_keys = [self._cache.key(prints[name], part[0].trajectory.sample) for part in parts]
+                cache_keys = [self._cache.key(self._prints[name], part[0].trajectory.sample) for part in parts]
                 keys, found = [*cache_keys], await self._cache.get(cache_keys)
             calls = []
             for part, key, result in zip(parts, keys, found, strict=True):
@@ -181,18 +181,19 @@ class Scorer:
         except (TypeError, ValueError) as error:
             return from_exception(error)
 
-    def _assemble(self, work: _Work, total: Result, fingerprint: str) -> Score:
+    def _assemble(self, work: _Work, total: Result) -> Score:
         results = [*((name, work.results[name]) for name in self._runners), ("manager", total)]
         errors = [f"{name}: {result.error}" for name, result in results if result.error]
         return Score(
             ticket=work.trajectory.ticket,
             pool=self._pool.name,
             pools=self._pools,
-            fingerprint=fingerprint,
+            fingerprint=self.fingerprint,
             status="failed" if errors else "skipped" if total.value is None else "scored",
             reward=total.value,
             rewards={name: result.value for name, result in results[:-1]},
             metrics=merge_metrics({name: result.metrics for name, result in results if result.metrics}),
+            failed=[name for name, result in results if result.error],
             error="; ".join(errors) or None,
             traceback=next((result.traceback for _, result in results if result.traceback), None),
         )

@@ -47,6 +47,7 @@ class RewardWorker:
         await self._scorer.move(self._turns is None)
         await self._scorer.start()
         await self._broker.create_groups(self._broker.keys.scoring_groups(self._config.pools))
+        await self._broker.call("HSET", self._broker.keys.fingerprints, self._pool.name, self._scorer.fingerprint)
 
     async def serve(self, stop: asyncio.Event) -> None:
         handlers = [consume(self._consumer, Handler(self._room, _decode_one, self._score_singles, self._give_up), stop)]

@@ -15,7 +15,7 @@ import typer
 
 from infra.errors import ReportedError
 from infra.settings.load import load_config
-from infra.tasks import race
+from infra.tasks import Stop, race
 from infra.terminal import printable, start_logging
 from rewardstream.launcher.readiness import announce_error, is_launched
 
@@ -112,7 +112,7 @@ def reward_worker(
 
 @app.command()
 def trainer(config: ConfigPath, overrides: Overrides = None, fresh: Fresh = False) -> None:
-    """Learn from scored trajectories, and publish weights."""
+    """Learn from scored trajectories, and publish weights. It can also be started by torchrun."""
     from rewardstream.roles import run_trainer
 
     _execute("trainer", lambda stop: run_trainer(load_config(config, overrides or []), stop, fresh=fresh))
@@ -180,14 +180,14 @@ def dead_retry(
     _execute("dead", lambda stop: race(on_dead(load_config(config, overrides or []), retry), stop.wait()))
 
 
-def _execute(name: str, command: Callable[[asyncio.Event], Awaitable[int | None]]) -> NoReturn:
+def _execute(name: str, command: Callable[[Stop], Awaitable[int | None]]) -> NoReturn:
     """Run a command with an event that Ctrl-C, SIGTERM and a closed terminal set, and exit with its status."""
 
     async def main() -> int | None:
-        stop = asyncio.Event()
+        stop = Stop()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
-                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+                asyncio.get_running_loop().add_signal_handler(number, stop.on_signal, number)
         return await command(stop)
 
     start_logging(name, quiet=is_launched())

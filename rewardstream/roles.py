@@ -14,7 +14,7 @@ from infra.messages.types import DEFAULT_POOL
 from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.streams.progress import wait_until_done
-from infra.tasks import compute, race, together
+from infra.tasks import Stop, compute, race, together
 from reward_workers.builtins import NEED_GROUND_TRUTH
 from rewardstream.launcher.cores import device_environment
 from rewardstream.launcher.readiness import announce_ready, is_launched
@@ -97,13 +97,25 @@ async def run_reward_worker(
         log.info("finished %d samples", worker.finished)
 
 
-async def run_trainer(config: Config, stop: asyncio.Event, *, fresh: bool) -> None:
+async def run_trainer(config: Config, stop: Stop, *, fresh: bool) -> int:
+    """Each of `trainer.devices` is a rank."""
     from trainer.loop import train
+    from trainer.team import assembled, follow, is_follower
+    from trainer.trackers import check_installed
 
     config.require("model", "data", "trainer")
-    os.environ.update(device_environment(config.trainer.devices, 0))
-    async with _connect(config) as broker:
-        await race(train(config, broker, fresh=fresh), stop.wait())
+    check_installed(config)
+    devices = config.trainer.devices
+    if devices and int(os.environ.get("LOCAL_WORLD_SIZE", len(devices))) != len(devices):
+        raise InputError(f"trainer.devices has {len(devices)}, and torchrun has started another number of ranks here")
+    os.environ.update(device_environment(devices, 0, len(devices)))
+    if is_follower():
+        return follow()
+    async with _connect(config) as broker, assembled(len(devices)) as team:
+        if "WORLD_SIZE" in os.environ:  # the others must find us, also if there is nothing left to do
+            await race(team.join(), team.failure(), stop.wait())
+        await train(config, broker, team, stop, fresh=fresh)
+    return 0
 
 
 def _connect(config: Config) -> Broker:

@@ -1,5 +1,7 @@
 """LoRA, through peft. The layers are put into the model in place, so it stays a transformers model."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,13 +14,30 @@ def add_adapter(model: Any, settings: LoraSettings, seed: int) -> None:
     """Freezes the other weights. The adapter starts out the same for one seed, so the journal can be replayed."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    modules = settings.modules or "all-linear"
+    modules: Any = settings.modules or "all-linear"
+    options: dict[str, Any] = {"r": settings.rank, "lora_alpha": settings.alpha, "task_type": "CAUSAL_LM"}
     torch.manual_seed(seed)
     try:
-        inject_adapter_in_model(LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=modules), model)  # type: ignore[arg-type]
+        inject_adapter_in_model(LoraConfig(**options, target_modules=modules), model)
     except ValueError as error:
         raise InputError(f"trainer.lora.modules: {error}") from error
+    model.peft_config["default"].base_model_name_or_path = model.name_or_path
     model.eval()
+
+
+@contextlib.contextmanager
+def without_adapter(model: Any) -> Iterator[None]:
+    """peft's own switch also freezes the adapter, which FSDP would remember."""
+    from peft.tuners.lora import LoraLayer
+
+    layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    try:
+        for layer in layers:
+            layer._disable_adapters = True
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
 
 
 def merge_adapter(model: Any) -> None:

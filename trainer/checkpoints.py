@@ -1,45 +1,47 @@
-"""Saving the learner, and the model that a run ends with."""
+"""The tensors of a checkpoint. They are stored whole and by name, so any number of ranks can load them."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from infra.errors import InputError
-from infra.models.weights import load_weights, save_weights
-from infra.output import OutputFolder, atomically, remove
 from trainer.learner import Learner
-
-FORMAT = 1
-
-
-def save_checkpoint(learner: Learner, output: OutputFolder, step: int) -> None:
-    """Once it is whole, it replaces the earlier one."""
-    target = output.checkpoints / f"{step:06d}"
-    with atomically(target) as folder:
-        save_weights(learner.model, folder, torch.float32)
-        state = learner.optimizer.state_dict()["state"]
-        tensors = {f"{index}.{name}": tensor for index, moments in state.items() for name, tensor in moments.items()}
-        save_file(tensors, folder / "optimizer.safetensors")
-        (folder / "checkpoint.json").write_text(json.dumps({"format": FORMAT, "step": step}))
-    for other in set(output.checkpoints.iterdir()) - {target}:
-        remove(other)
+from trainer.ranks import Ranks, like, whole
 
 
-def load_checkpoint(learner: Learner, folder: Path) -> None:
-    if (found := json.loads((folder / "checkpoint.json").read_text())["format"]) != FORMAT:
-        raise InputError(f"{folder} has format {found}, and this release reads {FORMAT}. Upgrade rewardstream")
-    load_weights(learner.model, folder)
-    state: dict[int, dict[str, torch.Tensor]] = {}
-    for key, tensor in load_file(folder / "optimizer.safetensors").items():
-        index, name = key.split(".")
-        state.setdefault(int(index), {})[name] = tensor.clone()
-    learner.optimizer.load_state_dict({**learner.optimizer.state_dict(), "state": state})
+def save_tensors(learner: Learner, ranks: Ranks, folder: Path) -> None:
+    """The trained weights and the optimizer's state. Each rank writes its part of them."""
+    weights, moments = dict[str, torch.Tensor](), dict[str, torch.Tensor]()
+    for place, (name, parameter) in enumerate(learner.trained.items()):
+        for kind, tensor in {"": parameter, **learner.optimizer.state.get(parameter, {})}.items():
+            gathered = whole(tensor.detach())
+            if place % ranks.count == ranks.rank:
+                (moments if kind else weights)[f"{name}/{kind}" if kind else name] = gathered.cpu().contiguous()
+    save_file(weights, folder / f"model-{ranks.rank}.safetensors", metadata={"format": "pt"})
+    save_file(moments, folder / f"optimizer-{ranks.rank}.safetensors")
+    ranks.barrier()
 
 
-def save_final(model: Any, tokenizer: Any, output: OutputFolder) -> None:
-    with atomically(output.final) as folder:
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+@torch.no_grad()
+def load_tensors(learner: Learner, folder: Path) -> None:
+    missing = set(learner.trained)
+    try:
+        for path in folder.glob("*.safetensors"):
+            with safe_open(path, framework="pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    name, _, kind = key.partition("/")
+                    parameter, value = learner.trained[name], file.get_tensor(key)
+                    if not kind:
+                        parameter.copy_(like(parameter, value))
+                        missing.remove(name)
+                    else:
+                        placed = like(parameter, value) if value.dim() else value.to(parameter.device, copy=True)
+                        learner.optimizer.state[parameter][kind] = placed
+        if missing:
+            raise KeyError(min(missing))
+    except (KeyError, SafetensorError) as error:
+        raise InputError(
+            f"cannot resume from {folder}, which is damaged ({error!r}). Restore it, or use --fresh"
+        ) from error

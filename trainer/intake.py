@@ -1,7 +1,7 @@
 """The trainer's reading of `trajectories` and `scores`. It goes on while a step is computed."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +9,7 @@ from infra.errors import RunError
 from infra.messages.codec import BadEntry, Fields, decode, encode
 from infra.messages.tokens import Tokens
 from infra.messages.types import Prompt, Row, Score, Ticket, Trajectory
-from infra.streams.broker import Broker
+from infra.streams.broker import Broker, as_dict
 from infra.streams.consume import Handler, consume
 from infra.streams.consumer import Consumer, Entry, Output
 from infra.streams.keys import TRAINER
@@ -29,16 +29,14 @@ class Intake:
         broker: Broker,
         is_wanted: Callable[[Ticket], bool],
         on_shadow: Callable[[Score], None],
-        rescore_through: bytes = b"0-0",
+        distrusts: Callable[[bytes, Score], bool] = lambda entry_id, score: False,
         max_failed: float = 1.0,
     ) -> None:
-        """A group with a score whose entry id is up to `rescore_through` is sent to be scored again.
-
-        So is one that two versions of a reward have scored. If more than `max_failed` of its trajectories have
-        failed, it is generated again instead.
+        """A group with a score that it `distrusts` is sent to be scored again, as is one that mixes two versions of
+        a reward. If more than `max_failed` of its trajectories have failed, it is generated again instead.
         """
         self._keys, self._is_wanted, self._on_shadow = broker.keys, is_wanted, on_shadow
-        self._rescore_through = _order(rescore_through)
+        self._distrusts = distrusts
         self._max_failed = max_failed
         self._trajectories = Consumer(broker, broker.keys.trajectories, TRAINER, sole=True)
         self._scores = Consumer(broker, broker.keys.scores, TRAINER, sole=True)
@@ -72,6 +70,16 @@ class Intake:
         await self.until(lambda: key in self.open and self.open[key].joined())
         return self.open[key].joined() or []
 
+    def regenerate_older(self, keys: Iterable[GroupKey], version: int) -> bool:
+        """Ask again for those of these joined groups that an older version wrote. Returns whether there are any."""
+        found = False
+        for group in (self.open[key] for key in keys):
+            written = [t for _, t in group.trajectories.values() if t.status == "generated"]
+            if any(trajectory.ticket.policy_version < version for trajectory in written):
+                ticket = replace(written[0].ticket, round=written[0].ticket.round + 1, policy_version=version)
+                found |= self._start_round(group, [replace(written[0], ticket=ticket)], regenerate=True)
+        return found
+
     def acknowledge(self, groups: Iterable[Group]) -> None:
         """Let Redis forget these groups. `is_wanted` must already be false for them."""
         for group in groups:
@@ -88,7 +96,7 @@ class Intake:
         elif self._is_wanted(ticket):
             group = self.open.setdefault(key_of(ticket), OpenGroup(ticket.size))
             group.add(entry_id, message)
-            if isinstance(message, Score) and entry_id and _order(entry_id) <= self._rescore_through:
+            if isinstance(message, Score) and entry_id and self._distrusts(entry_id, message):
                 group.distrusted_rounds.add(ticket.round)
             if group.distrusted_rounds:
                 self._rescore_if_due(group)
@@ -103,16 +111,37 @@ class Intake:
             return
         if len(group.mixed_rounds) > _MIXED_ROUNDS:
             raise RunError("the reward workers of one pool run different versions of its rewards. Restart the old ones")
+        again = [replace(t, ticket=replace(t.ticket, round=t.ticket.round + 1)) for t, _ in joined]
+        failed = sum(trajectory.status == "failed" for trajectory in again)
+        self._start_round(group, again, regenerate=failed > self._max_failed * len(again))
+
+    def _start_round(self, group: OpenGroup, again: Sequence[Trajectory], *, regenerate: bool) -> bool:
+        """The new entries go out with the acknowledgement of an old one, and so only once."""
         carrier = next((entry_id for entry_id, _ in group.trajectories.values() if entry_id), None)
         if carrier is None:
-            return
-        again = [replace(t, ticket=replace(t.ticket, round=t.ticket.round + 1)) for t, _ in joined]
-        outputs = [Output(self._keys.trajectories, encode(trajectory)) for trajectory in again]
-        failed, prompt = sum(t.status == "failed" for t in again), next(filter(None, map(_prompt_of, again)), None)
-        if prompt and failed > self._max_failed * len(again):
+            return False
+        if regenerate and (prompt := next(filter(None, map(_prompt_of, again)), None)):
             outputs = [Output(self._keys.prompts, encode(prompt))]
+        else:
+            outputs = [Output(self._keys.trajectories, encode(trajectory)) for trajectory in again]
         self._trajectories.finish(carrier, outputs)
         group.trajectories.clear()
+        return True
+
+
+async def distrusted_scores(broker: Broker, *, all_of_them: bool) -> Callable[[bytes, Score], bool]:
+    """Of the scores that are in Redis now: all, or those of other rewards than the workers have last started with."""
+    newest = await broker.call("XREVRANGE", broker.keys.scores, "+", "-", "COUNT", 1)
+    last, current = (
+        _order(newest[0][0] if newest else b"0-0"),
+        as_dict(await broker.call("HGETALL", broker.keys.fingerprints)),
+    )
+
+    def distrusts(entry_id: bytes, score: Score) -> bool:
+        is_outdated = score.fingerprint not in ("", current.get(score.pool.encode(), b"").decode() or score.fingerprint)
+        return _order(entry_id) <= last and (all_of_them or is_outdated)
+
+    return distrusts
 
 
 def _prompt_of(trajectory: Trajectory) -> Prompt | None:

@@ -11,8 +11,8 @@ GroupKey = tuple[str, int, int]
 
 
 def key_of(ticket: Ticket) -> GroupKey:
-    """The kind, the step and the prompt's number."""
-    return ticket.kind, ticket.step, ticket.number
+    """The kind, the step if it is an evaluation's, and the prompt's number."""
+    return ticket.kind, ticket.step if ticket.kind == "eval" else 0, ticket.number
 
 
 @dataclass(slots=True)

@@ -1,41 +1,59 @@
 """The batches since the last checkpoint. A batch is here before Redis may forget it."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from infra.errors import InputError
 from infra.messages.codec import decode, encode
 from infra.messages.types import Score, Trajectory
 from infra.messages.values import pack, unpack
-from infra.output import OutputFolder, atomically
+from infra.output import OutputFolder, atomically, numbered
 from infra.settings.schema import TrainerSettings
 from trainer.batch import Group, Scored
 
 FORMAT = 1
-_UPDATE = {"learning_rate", "weight_decay", "clip", "max_grad_norm"}
+_CODE = ("advantage", "loss")
+_UPDATE = {
+    *_CODE,
+    *("loss_kwargs", "average", "kl", "reference", "mask_truncated", "minibatches", "passes"),
+    *("learning_rate", "warmup_steps", "schedule", "steps", "weight_decay", "max_grad_norm"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    step: int
+    groups: list[Group]
+    """All that the step has looked at, in order."""
+    dropped: list[int]
+    """The places of those that dynamic sampling has replaced."""
+    settings: TrainerSettings
+    """As they were for its update, so that repeating it gives the same weights."""
+
+    @property
+    def kept(self) -> list[Group]:
+        return [group for place, group in enumerate(self.groups) if place not in self.dropped]
+
+    @property
+    def position(self) -> int:
+        """The number of the next step's first prompt."""
+        return self.groups[-1][0].trajectory.ticket.number + 1
 
 
 class Journal:
     def __init__(self, output: OutputFolder) -> None:
-        self._output = output
-
-    def checkpoint(self) -> tuple[int, Path | None]:
-        """The step and the folder of the newest checkpoint."""
-        return max(_numbered(self._output.checkpoints), default=(0, None))
+        self._folder = output.journal
 
     def last_step(self) -> int:
-        return max([self.checkpoint()[0], *(step for step, _ in _numbered(self._output.journal))])
+        return max((step for step, _ in numbered(self._folder)), default=0)
 
-    def write(self, step: int, groups: Sequence[Group], settings: TrainerSettings) -> None:
-        """The settings of the update are kept too, so that repeating the step gives the same weights."""
-        entries = [[(encode(trajectory), encode(score)) for trajectory, score in group] for group in groups]
-        with atomically(self._path(step)) as draft:
-            draft.write_bytes(
-                pack({"format": FORMAT, "groups": entries, "update": settings.model_dump(include=_UPDATE)})
-            )
+    def write(self, page: Page) -> None:
+        entries = [[(encode(trajectory), encode(score)) for trajectory, score in group] for group in page.groups]
+        update = page.settings.model_dump(include=_UPDATE)
+        with atomically(self._path(page.step)) as draft:
+            draft.write_bytes(pack({"format": FORMAT, "groups": entries, "dropped": page.dropped, "update": update}))
 
-    def read(self, step: int, settings: TrainerSettings) -> tuple[list[Group], TrainerSettings]:
-        """The step's groups, and `settings` as they were for its update."""
+    def read(self, step: int, settings: TrainerSettings) -> Page:
         path = self._path(step)
         try:
             content = unpack(path.read_bytes())
@@ -44,18 +62,17 @@ class Journal:
             groups = [
                 [Scored(decode(Trajectory, t), decode(Score, s)) for t, s in group] for group in content["groups"]
             ]
-            return groups, settings.model_copy(update=content["update"])
-        except (OSError, KeyError, ValueError) as error:
+            update = content["update"]
+            # A user's file may have moved with the project.
+            update |= {key: now for key in _CODE if Path(now := getattr(settings, key)).name == Path(update[key]).name}
+            return Page(step, groups, content["dropped"], settings.model_copy(update=update))
+        except (OSError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"cannot resume from {path}: {error}. Restore it, or start again with --fresh") from error
 
     def forget_through(self, checkpoint_step: int) -> None:
-        for step, path in _numbered(self._output.journal):
+        for step, path in numbered(self._folder):
             if step <= checkpoint_step:
                 path.unlink()
 
     def _path(self, step: int) -> Path:
-        return self._output.journal / f"{step:06d}.msgpack"
-
-
-def _numbered(folder: Path) -> list[tuple[int, Path]]:
-    return [(int(path.stem), path) for path in folder.glob("*") if path.stem.isdecimal()]
+        return self._folder / f"{step:06d}.msgpack"

@@ -2,179 +2,243 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
 
 from infra.errors import RunError
 from infra.messages.types import Progress, Ticket
-from infra.output import OutputFolder, remove
+from infra.output import OutputFolder, commit, remove, start_draft
 from infra.settings.config import Config
-from infra.settings.schema import TrainerSettings
 from infra.streams.agreement import publish_settings
 from infra.streams.broker import Broker
 from infra.streams.keys import TRAINER
 from infra.streams.turns import TRAIN, give_turn
-from infra.tasks import compute, race, together
+from infra.tasks import Stop, compute, race, together
+from trainer.algorithm import Advantage
+from trainer.archive import write_archive, write_failures
 from trainer.batch import Group, make_batch
 from trainer.failures import Failures
-from trainer.intake import Intake
+from trainer.intake import Intake, distrusted_scores
 from trainer.join import GroupKey
-from trainer.journal import Journal
+from trainer.journal import Journal, Page
 from trainer.lease import Lease
-from trainer.metrics import Line, MetricsFile, describe, eval_metrics, step_metrics, write_answers
+from trainer.logbook import Logbook
+from trainer.metrics import Line, describe, eval_metrics, step_metrics
 from trainer.record import Record, delete_results, open_record
-from trainer.schedule import admit_until, is_evaluated
+from trainer.saves import Saved, Saves
+from trainer.schedule import admit_until, is_evaluated, to_drop
+from trainer.setup import Setup
 from trainer.shadows import Shadows
+from trainer.team import Team
+from trainer.times import Times
+from trainer.trackers import Trackers
 from trainer.turns import lend_device
-
-if TYPE_CHECKING:
-    from trainer.state import ModelState
 
 log = logging.getLogger(__name__)
 
+_LAST_WORDS_SECONDS = 2.0
 
-async def train(config: Config, broker: Broker, *, fresh: bool = False) -> None:
-    """Train to `trainer.steps`, from where the output folder left off. It is safe to stop this at any moment."""
-    async with Lease(broker) as lease:
-        if fresh:
-            delete_results(OutputFolder(config.output))
-            await lease.empty_redis(config.pools)
-        record = await open_record(config, broker)
-        await race(_Trainer(config, broker, lease, record).run(), lease.keep())
+
+async def train(config: Config, broker: Broker, team: Team, stop: Stop, *, fresh: bool = False) -> None:
+    """Train to `trainer.steps`, from where the output folder left off. It is safe to end this at any moment.
+
+    On a `stop` that is not urgent, it first finishes its step and saves a checkpoint.
+    """
+    trainer: _Trainer | None = None
+
+    async def work() -> None:
+        nonlocal trainer
+        async with Lease(broker) as lease:
+            if fresh:
+                delete_results(OutputFolder(config.output))
+                await lease.empty_redis(config.pools)
+            trainer = _Trainer(config, broker, lease, await open_record(config, broker), team, stop)
+            await race(trainer.run(), lease.keep())
+
+    async def until_it_must_end() -> None:
+        await stop.wait()
+        if trainer and trainer.has_caught_up:
+            await stop.urgent.wait()
+
+    await race(work(), until_it_must_end(), team.failure())
+
+
+class _Stopped(Exception):
+    pass
 
 
 class _Trainer:
-    def __init__(self, config: Config, broker: Broker, lease: Lease, record: Record) -> None:
+    def __init__(self, config: Config, broker: Broker, lease: Lease, record: Record, team: Team, stop: Stop) -> None:
         self._config, self._settings, self._broker, self._lease = config, config.trainer, broker, lease
-        self._record, self._output = record, OutputFolder(config.output)
-        self._journal, self._metrics = Journal(self._output), MetricsFile(self._output)
-        self._failures = Failures(config.trainer.max_failed)
+        self._record, self._team, self._stop, self._output = record, team, stop, OutputFolder(config.output)
+        self._journal, self._logbook = Journal(self._output), Logbook(self._output)
+        self._saves = Saves(self._output, self._settings.keep_checkpoints)
+        self._failures = Failures(self._settings.max_failed)
         self._shadows = Shadows([pool.name for pool in config.pools if pool.shadow], self._output.shadow)
-        self._step = self._journal.last_step()
+        self._step, self._position, self._weights = self._saves.newest.step, self._saves.newest.position, ""
+        if (last := self._journal.last_step()) > self._step:
+            self._step, self._position = last, self._journal.read(last, self._settings).position
+        self.has_caught_up = False
 
     async def run(self) -> None:
         broker, keys = self._broker, self._broker.keys
         self._record.save(self._output)
         await broker.create_groups(keys.training_groups(self._config.pools))
         await broker.call("HSET", keys.state, "id", self._record.id)
-        await publish_settings(broker, self._config)
+        await publish_settings(broker, self._config, self._record.data)
         # If Redis has lost the producer's position, it lost the prompts in flight too, and they go out again.
-        await broker.call("HSETNX", keys.state, "admitted", self._step * self._settings.groups_per_step)
+        await broker.call("HSETNX", keys.state, "admitted", self._position)
         if self._record.finished != self._step or self._step < self._settings.steps:
             # An earlier trainer's weights may be gone, so nobody is to use them while this one loads.
             await self._lease.publish(Progress(policy_version=self._step))
-            newest = await broker.call("XREVRANGE", keys.scores, "+", "-", "COUNT", 1) if self._record.rescore else []
-            self._intake = Intake(
-                broker,
-                self._is_wanted,
-                self._shadows.add,
-                newest[0][0] if newest else b"0-0",
-                self._settings.max_failed,
-            )
-            trained = asyncio.Event()
-            await together(self._train(trained), self._intake.serve(trained))
+            distrusts = await distrusted_scores(broker, all_of_them=self._record.rescore)
+            self._intake = Intake(broker, self._is_wanted, self._shadows.add, distrusts, self._settings.max_failed)
+            ended = asyncio.Event()
+            await together(self._train(ended), self._intake.serve(ended))
+            if self._record.finished != self._step or self._step < self._settings.steps:
+                return
         await self._lease.publish(Progress(policy_version=self._step, phase="done"))
         await broker.call("XGROUP", "DESTROY", keys.trajectories, TRAINER)  # or clients' samples would pile up
         remove(self._output.weights)
         log.info("finished at step %d. The model is in %s", self._step, self._output.final)
 
-    async def _train(self, trained: asyncio.Event) -> None:
+    async def _train(self, ended: asyncio.Event) -> None:
+        self._trackers = await compute(Trackers, self._config, self._record.id)
         await self._restore()
-        await self._publish()
-        await self._evaluate_if_due()
-        while self._step < self._settings.steps:
-            await self._take_step()
+        try:
+            await self._publish()
             await self._evaluate_if_due()
-        await self._lease.confirm()
-        await compute(self._model.save_final)
-        self._note(finished=self._step)
-        trained.set()
+            while self._step < self._settings.steps:
+                await self._take_step()
+                await self._evaluate_if_due()
+            await self._save_final()
+        except _Stopped:
+            await self._save()
+            log.warning("stopped, with a checkpoint of step %d", self._step)
+        await compute(self._trackers.close)
+        ended.set()
 
     async def _restore(self) -> None:
         """Load the last checkpoint, and repeat the steps after it from the journal."""
-        start, checkpoint = self._journal.checkpoint()
-
-        def load() -> "ModelState":
-            from trainer.state import ModelState  # importing torch is slow too
-
-            return ModelState(self._config, checkpoint)
-
-        if self._config.mode.colocate:
+        config, saved = self._config, self._saves.newest
+        Advantage(self._settings, config.search)  # a mistake in it is reported before the model loads
+        if config.mode.colocate:
             await give_turn(self._broker, TRAIN)
-        self._model = await compute(load)
+        await self._team.load(Setup.of(config, self._saves.path))
+        self._journal.forget_through(saved.step)
+        if saved.line and saved.step not in self._logbook.trained:
+            await self._report(saved.line)
         if self._step:
-            log.warning(
-                "resuming at step %d, of which %d are repeated from the journal", self._step, self._step - start
-            )
-        for step in range(start + 1, self._step + 1):
-            began = time.monotonic()
-            line = await self._learn(step, *await compute(self._journal.read, step, self._settings))
-            if step not in self._metrics.trained:
-                self._report(line | {"time/step": time.monotonic() - began, "time/wait": 0.0})
+            repeated = self._step - saved.step
+            log.warning("resuming at step %d, of which %d are repeated from the journal", self._step, repeated)
+        for step in range(saved.step + 1, self._step + 1):
+            page, times = await compute(self._journal.read, step, self._settings), Times()
+            if step in self._logbook.trained:
+                await self._learn(page, times)
+            else:  # it never came to an end, perhaps because of its settings
+                await compute(self._journal.write, page := replace(page, settings=self._settings))
+                await compute(self._archive, page)
+                await self._report(await self._learn(page, times) | times.line())
+        self.has_caught_up = True
 
     async def _take_step(self) -> None:
-        began, step, size = time.monotonic(), self._step + 1, self._settings.groups_per_step
-        groups = await self._collect([("train", step, number) for number in range(self._step * size, step * size)])
-        waited = time.monotonic() - began
-        await self._accept(f"step {step}", groups)
-        await compute(self._journal.write, step, groups, self._settings)
-        self._step = step
-        self._intake.acknowledge(groups)
-        line = await self._learn(step, groups, self._settings)
-        await self._publish()
-        line |= self._shadows.log(step, groups)
-        self._report(line | {"time/step": time.monotonic() - began, "time/wait": waited})
+        step, times = self._step + 1, Times()
+        with times.of("wait"):
+            page = await self._next_page(step)
+        with times.of("journal"):
+            await compute(self._journal.write, page)
+            self._step, self._position = step, page.position
+            self._intake.acknowledge(page.groups)
+            await compute(self._archive, page)
+        line = await self._learn(page, times) | self._shadows.log(step, page.groups)
+        with times.of("publish"):
+            await self._publish()
         if step % self._settings.checkpoint_every == 0:
-            await compute(self._model.save_checkpoint, step)
-            self._journal.forget_through(step)
+            with times.of("checkpoint"):
+                await self._save(line | times.line())
+        await self._report(line | times.line())
+
+    async def _next_page(self, step: int) -> Page:
+        """The next B groups in order, and one more for each that dynamic sampling drops."""
+        size, oldest, dropped = self._settings.groups_per_step, self._step - self._settings.max_staleness, list[int]()
+        while True:
+            keys = [("train", 0, self._position + place) for place in range(size + len(dropped))]
+            groups = await self._collect(keys)
+            # A prompt that was admitted in place of a dropped group is early if a new reward gives that group signal.
+            if self._intake.regenerate_older(keys, oldest):
+                continue
+            await self._accept(f"step {step}", groups)
+            if len(dropped := to_drop(groups, self._settings)) == len(groups) - size:
+                return Page(step, groups, dropped, self._settings)
+            await self._announce(len(dropped))
 
     async def _collect(self, keys: Sequence[GroupKey]) -> list[Group]:
-        if self._config.mode.colocate:
-            await compute(self._model.move, False)
-            await lend_device(self._broker, self._intake, keys, self._config.mode.taking_turns)
-        return [await self._intake.group(key) for key in keys]
+        async def collect() -> list[Group]:
+            if self._config.mode.colocate:
+                await self._team.call("move", False)
+                await lend_device(self._broker, self._intake, keys, self._config.mode.taking_turns)
+            return [await self._intake.group(key) for key in keys]
 
-    async def _learn(self, step: int, groups: Sequence[Group], settings: TrainerSettings) -> Line:
+        await race(collecting := asyncio.ensure_future(collect()), self._stop.wait())
+        if self._stop.is_set():
+            raise _Stopped
+        return collecting.result()
+
+    async def _learn(self, page: Page, times: Times) -> Line:
+        with times.of("update"):
+            await self._take_device()
+            advantage = Advantage(page.settings, self._config.search)
+            batch = await compute(make_batch, page.kept, advantage, page.settings)
+            update = await self._team.call("update", page.step, batch, page.settings)
+        if skipped := update.metrics["updates/skipped"]:
+            log.warning("step %d has skipped %d updates, because their gradient is not finite", page.step, skipped)
+        line: Line = step_metrics(page.step, page.groups, batch, len(page.dropped)) | update.metrics
+        return line
+
+    async def _take_device(self) -> None:
         if self._config.mode.colocate:
             await give_turn(self._broker, TRAIN)
-            await compute(self._model.move, True)
-        batch = await compute(make_batch, groups)
-        update = await compute(self._model.update, batch, settings)
-        if batch.groups and not update.changed:
-            log.warning("step %d changed nothing, because its gradient is not finite", step)
-        return step_metrics(step, groups, batch) | update.metrics
+            await self._team.call("move", True)
 
     async def _publish(self) -> None:
-        await self._lease.confirm()
-        weights = await compute(self._model.publisher.write, self._step)
+        if not self._stop.is_set():
+            await self._lease.confirm()
+            self._weights = await self._team.call("publish", self._step)
+            await self._announce()
+
+    async def _announce(self, dropping: int = 0) -> None:
         phase: Literal["eval", "train"] = "eval" if self._is_evaluation_due() else "train"
-        admitted = admit_until(self._step, self._settings)
+        dropped = self._position - self._step * self._settings.groups_per_step + dropping
+        admitted = admit_until(self._step, dropped, self._settings)
         await self._lease.publish(
-            Progress(policy_version=self._step, weights=weights, admit_until=admitted, phase=phase)
+            Progress(
+                policy_version=self._step, weights=self._weights, admit_until=admitted, dropped=dropped, phase=phase
+            )
         )
-        await compute(self._model.publisher.remove_old)
 
     async def _evaluate_if_due(self) -> None:
         """No other version is published meanwhile, so every answer comes from this one."""
         if not self._is_evaluation_due():
             return
         step = self._step
-        [[first]] = await self._collect([("eval", step, 0)])
+        [[first, *_]] = await self._collect([("eval", step, 0)])
         groups = await self._collect([("eval", step, number) for number in range(first.trajectory.ticket.total)])
         await self._accept(f"the evaluation at step {step}", groups)
-        await compute(write_answers, self._output, step, groups)
-        self._report(eval_metrics(step, groups))
+        await compute(write_archive, self._output.evaluation(step), step, groups)
+        await compute(write_failures, self._output.failures / f"{step:06d}-eval.jsonl", groups)
+        await self._report(await compute(eval_metrics, step, groups, self._settings.pass_mark))
         self._intake.acknowledge(groups)
 
     def _is_evaluation_due(self) -> bool:
-        done = self._step in self._metrics.evaluated
+        done = self._step in self._logbook.evaluated
         return bool(self._config.data.eval) and is_evaluated(self._step, self._settings) and not done
 
     def _is_wanted(self, ticket: Ticket) -> bool:
         if ticket.kind == "eval":
             return ticket.step == self._step and self._is_evaluation_due()
-        return ticket.kind == "train" and ticket.step > self._step
+        return ticket.kind == "train" and ticket.number >= self._position
 
     async def _accept(self, what: str, groups: Sequence[Group]) -> None:
         """Stop if too many samples failed. They stay in Redis then, and the next trainer has them scored again."""
@@ -183,12 +247,48 @@ class _Trainer:
         if (verdict is not None) != self._record.rescore:
             self._note(rescore=verdict is not None)
         if verdict is not None:
+            await self._save()
+            await compute(self._trackers.close)
             raise RunError(verdict)
+        if not self._record.data and what.startswith("step"):
+            self._note(data=(await self._broker.call("HGET", self._broker.keys.state, "data") or b"").decode())
+
+    async def _save(self, line: Line | None = None) -> None:
+        if self._saves.newest.step == self._step:
+            return
+        await self._prepare_to_write()
+        saved = Saved(step=self._step, seed=self._config.seed, position=self._position, line=line)
+        await self._saves.save(saved, lambda folder: self._team.call("save_checkpoint", folder))
+        self._journal.forget_through(self._step)
+
+    async def _save_final(self) -> None:
+        await self._save()
+        await self._prepare_to_write()
+        draft: Path = await compute(start_draft, self._output.final)
+        await self._team.call("save_final", draft)
+        await compute(commit, draft, self._output.final)
+        self._note(finished=self._step)
+
+    async def _prepare_to_write(self) -> None:
+        """Redis may be stopping with us, and is then not waited for. Shards can be gathered only on their devices."""
+        await race(self._lease.confirm(), self._soon_after_a_stop())
+        if self._settings.parallel == "fsdp":
+            await self._take_device()
+
+    async def _soon_after_a_stop(self) -> None:
+        await self._stop.wait()
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+
+    def _archive(self, page: Page) -> None:
+        if self._settings.archive:
+            write_archive(self._output.archive / f"{page.step:06d}.jsonl", page.step, page.groups, page.dropped)
+        write_failures(self._output.failures / f"{page.step:06d}.jsonl", page.groups)
 
     def _note(self, **changes: object) -> None:
         self._record = self._record.model_copy(update=changes)
         self._record.save(self._output)
 
-    def _report(self, line: Line) -> None:
-        self._metrics.write(line)
+    async def _report(self, line: Line) -> None:
+        self._logbook.write(line)
         log.info("%s", describe(line))
+        await compute(self._trackers.write, line)

@@ -1,108 +1,109 @@
-"""What a run reports: `metrics.jsonl`, and the answers of each evaluation."""
+"""What a step's or an evaluation's samples come to."""
 
-import json
-import os
+import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from infra.messages.types import Score
-from infra.output import OutputFolder, atomically
-from trainer.batch import Batch, Group
+from trainer.batch import Batch, Group, rewards_of
 
 Line = dict[str, Any]
 
 
-def step_metrics(step: int, groups: Sequence[Group], batch: Batch) -> Line:
-    samples = [scored for group in groups for scored in group]
-    generated = [trajectory for trajectory, _ in samples if trajectory.status == "generated"]
+def step_metrics(step: int, groups: Sequence[Group], batch: Batch, dropped: int = 0) -> Line:
+    """Dropped groups count too, or the reward would seem to stand still."""
+    scores = [score for group in groups for _, score in group]
+    generated = [trajectory for group in groups for trajectory, _ in group if trajectory.status == "generated"]
+    staleness = [step - 1 - trajectory.ticket.policy_version for trajectory in generated]
+    with_signal = sum(len(set(rewards_of(group))) > 1 for group in groups)
     return {
         "step": step,
-        **_reward_means("reward", groups),
-        **_metric_means([score for _, score in samples]),
+        **_reward_means("reward", scores),
+        **_metric_means("metrics", scores),
         "samples/trained": batch.samples,
-        "samples/failed": sum(score.status == "failed" for _, score in samples),
-        "samples/skipped": sum(score.status == "skipped" for _, score in samples),
-        "groups/with_signal": len(batch.groups),
-        "response/tokens": _mean(trajectory.sample.token_count for trajectory in generated),
-        "response/truncated": _mean(trajectory.sample.stop_reason == "length" for trajectory in generated),
-        "staleness/max": max((step - 1 - trajectory.ticket.policy_version for trajectory in generated), default=0),
+        "samples/failed": sum(score.status == "failed" for score in scores),
+        "samples/skipped": sum(score.status == "skipped" for score in scores),
+        **{f"failures/{name}": count for name, count in Counter(n for s in scores for n in s.failed).items()},
+        "groups/with_signal": with_signal,
+        "groups/without_signal_share": 1 - with_signal / len(groups),
+        "groups/dropped": dropped,
+        **_lengths("response", groups),
+        "staleness/mean": _mean(staleness),
+        "staleness/max": max(staleness, default=0),
     }
 
 
-def eval_metrics(step: int, groups: Sequence[Group]) -> Line:
-    failed = sum(score.status == "failed" for group in groups for _, score in group)
-    return {"step": step, **_reward_means("eval", groups), "eval/failed": failed}
+def eval_metrics(step: int, groups: Sequence[Group], pass_mark: float = 1.0) -> Line:
+    sources: dict[str | None, list[Group]] = defaultdict(list)
+    for group in groups:
+        sources[group[0].trajectory.sample.data_source].append(group)
+    line = {"step": step, **_evaluation("eval", groups, pass_mark), **_lengths("eval/response", groups)}
+    line |= _metric_means("eval/metrics", [score for group in groups for _, score in group])
+    for source in sorted(filter(None, sources)):
+        line |= _evaluation(f"eval/source/{source}", sources[source], pass_mark)
+    return line
+
+
+def pass_at(k: int, groups: Iterable[Sequence[float | None]], mark: float) -> float | None:
+    """The chance that one of k samples reaches the mark, by the unbiased estimate from all of each prompt's."""
+    counts = [
+        (sum(v is not None for v in values), sum(v is not None and v < mark for v in values)) for values in groups
+    ]
+    return _mean(1 - math.comb(misses, k) / math.comb(total, k) for total, misses in counts if total >= k)
 
 
 def describe(line: Line) -> str:
     """A line of metrics in a few words."""
-    prefix, title = ("eval/", "evaluation at step") if "eval/mean" in line else ("reward/", "step")
-    means = {key: value for key, value in line.items() if key.startswith(prefix) and key != "eval/failed"}
+    section, title = ("eval", "evaluation at step") if "eval/mean" in line else ("reward", "step")
+    means = {key: value for key, value in line.items() if key.rpartition("/")[0] == section and key != "eval/failed"}
     words = [f"{key} {'none' if value is None else format(value, '.3f')}" for key, value in means.items()]
-    if failed := line.get("eval/failed") or line.get("samples/failed"):
-        words.append(f"{failed} failed")
-    if skipped := line.get("samples/skipped"):
-        words.append(f"{skipped} skipped")
+    counts = {"failed": line.get("eval/failed") or line.get("samples/failed"), "skipped": line.get("samples/skipped")}
+    counts["groups replaced"] = line.get("groups/dropped")
+    words += [f"{count} {what}" for what, count in counts.items() if count]
     return f"{title} {line['step']}: {', '.join(words)}"
 
 
-def read_metrics(output: OutputFolder, offset: int = 0) -> tuple[list[Line], int]:
-    """The whole lines from byte `offset` on, and the offset after them."""
-    if not output.metrics.exists():
-        return [], 0
-    with output.metrics.open("rb") as file:
-        file.seek(offset)
-        data = file.read()
-    end = data.rfind(b"\n") + 1
-    return [json.loads(line) for line in data[:end].splitlines() if line.strip()], offset + end
+def _evaluation(prefix: str, groups: Sequence[Group], mark: float) -> Line:
+    scores, size = [score for group in groups for _, score in group], len(groups[0])
+    line = {**_reward_means(prefix, scores), f"{prefix}/failed": sum(score.status == "failed" for score in scores)}
+    for k in sorted({size, *(2**power for power in range(size.bit_length()))}) if size > 1 else ():
+        line[f"{prefix}/pass@{k}"] = pass_at(k, ([score.reward for _, score in group] for group in groups), mark)
+        for name in _names(scores):
+            values = ([s.rewards.get(name) for _, s in group if s.status == "scored"] for group in groups)
+            line[f"{prefix}/{name}/pass@{k}"] = pass_at(k, values, mark)
+    return line
 
 
-class MetricsFile:
-    def __init__(self, output: OutputFolder) -> None:
-        """Drops a last line that a crash has torn."""
-        self._output = output
-        lines, end = read_metrics(output)
-        if output.metrics.exists():
-            os.truncate(output.metrics, end)
-        self.trained = {line["step"] for line in lines if "eval/mean" not in line}
-        self.evaluated = {line["step"] for line in lines if "eval/mean" in line}
-
-    def write(self, line: Line) -> None:
-        with self._output.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        (self.evaluated if "eval/mean" in line else self.trained).add(line["step"])
+def _lengths(prefix: str, groups: Sequence[Group]) -> Line:
+    samples = [trajectory.sample for group in groups for trajectory, _ in group if trajectory.status == "generated"]
+    return {
+        f"{prefix}/tokens": _mean(sample.token_count for sample in samples),
+        f"{prefix}/max_tokens": max((sample.token_count or 0 for sample in samples), default=0),
+        f"{prefix}/truncated": _mean(sample.stop_reason == "length" for sample in samples),
+    }
 
 
-def write_answers(output: OutputFolder, step: int, groups: Sequence[Group]) -> None:
-    """In the form that `rewardstream score` reads."""
-    with atomically(output.evaluation(step)) as draft, draft.open("w", encoding="utf-8") as file:
-        for [(trajectory, score)] in groups:
-            columns = ("prompt", "response", "messages", "ground_truth", "data_source", "evidence", "stop_reason")
-            row = {"id": trajectory.ticket.number} | {name: getattr(trajectory.sample, name) for name in columns}
-            file.write(json.dumps(trajectory.sample.extra | row | {"score": score.report()}, default=repr) + "\n")
-
-
-def _reward_means(prefix: str, groups: Sequence[Group]) -> Line:
+def _reward_means(prefix: str, scores: Sequence[Score]) -> Line:
     """A reward's mean covers the scored samples to which it applied."""
-    scores = [score for group in groups for _, score in group]
     scored = [score for score in scores if score.status == "scored"]
-    names = dict.fromkeys(name for score in scores for name in score.rewards)
-    each = {f"{prefix}/{name}": _mean(score.rewards.get(name) for score in scored) for name in names}
+    each = {f"{prefix}/{name}": _mean(score.rewards.get(name) for score in scored) for name in _names(scores)}
     return {f"{prefix}/mean": _mean(score.reward for score in scored), **each}
 
 
-def _metric_means(scores: Sequence[Score]) -> Line:
+def _names(scores: Sequence[Score]) -> list[str]:
+    return list(dict.fromkeys(name for score in scores for name in score.rewards))
+
+
+def _metric_means(prefix: str, scores: Sequence[Score]) -> Line:
     """A key's mean covers the samples that have it as a number."""
     values = defaultdict(list)
     for score in scores:
         for key, value in score.metrics.items():
             if isinstance(value, int | float) and abs(value) < 1e300:
                 values[key].append(value)
-    return {f"metrics/{key}": _mean(numbers) for key, numbers in values.items()}
+    return {f"{prefix}/{key}": _mean(numbers) for key, numbers in values.items()}
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -62,8 +62,7 @@ def shared_packs(groups: Sequence[Sequence[Tokens]], budget: int) -> Iterator[Pa
     """Packs of at most `budget` tokens, unless one sequence is longer. A group that spans packs repeats its prompt."""
     pack, tree = Pack(), None
     for group in groups:
-        prompt = _shared_prompt(group)
-        for part, size in _parts_within(group, prompt, budget):
+        for part, size in parts_within(group, budget):
             if tree and (len(tree.parents) + size > TREE_TOKENS or len(pack.ids) + size > budget):
                 pack.blocks.append(tree.block())
                 tree = None
@@ -71,7 +70,7 @@ def shared_packs(groups: Sequence[Sequence[Tokens]], budget: int) -> Iterator[Pa
                 yield pack
                 pack = Pack()
             if size > TREE_TOKENS:
-                _add_long(pack, part, prompt)
+                _add_long(pack, part, _shared_prompt(part))
             else:
                 tree = tree or _Tree(pack)
                 tree.add(part)
@@ -88,9 +87,10 @@ def _shared_prompt(group: Sequence[Tokens]) -> int:
     return length if same.all() else int(same.argmin())
 
 
-def _parts_within(group: Sequence[Tokens], prompt: int, budget: int) -> Iterator[tuple[list[Tokens], int]]:
+def parts_within(group: Sequence[Tokens], budget: int) -> Iterator[tuple[list[Tokens], int]]:
+    """Parts of a group, each with its number of tokens, in which the prompt counts once."""
     part: list[Tokens] = []
-    size = prompt
+    size = prompt = _shared_prompt(group)
     for sequence in group:
         own = len(sequence.ids) - 1 - prompt
         if part and own and size + own > budget:

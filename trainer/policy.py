@@ -2,29 +2,47 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from infra.messages.tokens import Tokens
-from infra.models.distribution import adjusted_logits, log_probs_of
 from infra.models.loading import attends_to_everything, compute_dtype
 from infra.settings.schema import RolloutSettings
 from trainer import attention
+from trainer.head import chunked_log_probs, logits_of
 from trainer.packing import Pack, plain_pack, shared_packs
 
 log = logging.getLogger(__name__)
 
+_TRIAL = [Tokens.single_turn([1, 2], response, [0.0] * 3) for response in ([3, 4, 5], [6, 7, 8])]
 
-class Policy:
+
+class Policy(nn.Module):
+    """It is a module, so that DDP and FSDP see the output head's work as part of the forward pass."""
+
     def __init__(self, model: Any, rollout: RolloutSettings, micro_batch_tokens: int) -> None:
+        super().__init__()
         self.model, self._rollout, self._budget = model, rollout, micro_batch_tokens
-        self.dtype = compute_dtype(model.device)
+        self._has_plain_head, self._vocabulary = self._try_head()
         self.shares_prompts = self._try_sharing()
         if not self.shares_prompts:
             log.warning("this architecture cannot share a prompt between responses, so each is computed by itself")
+        if not self._has_plain_head:
+            log.warning("this architecture has an output head of its own kind, so a micro-batch's logits are all kept")
+
+    def layers(self) -> list[nn.Module]:
+        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    def recompute_activations(self) -> None:
+        """Gradient checkpointing. That of transformers works only in training mode, which would turn dropout on."""
+        for layer in self.layers():
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def packs(self, groups: Sequence[Sequence[Tokens]]) -> Iterator[Pack]:
         shared = []
@@ -35,44 +53,76 @@ class Policy:
                 yield from map(plain_pack, group)
         yield from shared_packs(shared, self._budget)
 
-    def log_probs(self, pack: Pack) -> Tensor:
-        """Of each sampled token of the pack's sequences in turn, in the distribution that the sampler draws from."""
-        device = self.model.device
+    def forward(self, pack: Pack, sampling: RolloutSettings | None = None) -> tuple[Tensor, Tensor]:
+        """The log-probability of each sampled token of the pack's sequences in turn, and the entropy there.
+
+        Both are of the distribution that the sampler draws from, unless other `sampling` settings are given.
+        """
+        rollout, device = sampling or self._rollout, self.model.device
         places, first, rows = np.unique(np.concatenate(pack.predictors), return_index=True, return_inverse=True)
-        with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
-            logits = self._logits(pack, places)
         histories: list[Any] = []
-        if self._rollout.repetition_penalty != 1:
+        if rollout.repetition_penalty != 1:
             every = [(s.ids, position) for s in pack.sequences for position in np.flatnonzero(s.mask)]
             histories = [every[index][0][: every[index][1]] for index in first]
-        tokens = torch.tensor(np.concatenate([s.ids[s.mask] for s in pack.sequences]), dtype=torch.long, device=device)
-        adjusted = adjusted_logits(logits, histories, self._rollout)
-        return log_probs_of(adjusted, torch.tensor(rows, device=device), tokens, self._rollout)
+        tokens = np.concatenate([s.ids[s.mask] for s in pack.sequences])
+        head = partial(logits_of, self.model) if self._has_plain_head else nn.Identity()
+        with torch.autocast(device.type, dtype := compute_dtype(device), enabled=dtype != torch.float32):
+            states = self._hidden(pack, places) if self._has_plain_head else self._logits(pack, places)
+            return chunked_log_probs(head, states, self._vocabulary, rows, tokens, histories, rollout)
+
+    @torch.no_grad()
+    def evaluate(self, pack: Pack, sampling: RolloutSettings | None = None) -> Tensor:
+        """Without a backward pass, FSDP would leave the outer weights gathered."""
+        log_probs: Tensor = self(pack, sampling)[0]
+        for module in self.modules():
+            if callable(reshard := getattr(module, "reshard", None)):
+                reshard()
+        return log_probs
+
+    def _inputs(self, pack: Pack) -> dict[str, Any]:
+        device = self.model.device
+        return {
+            "input_ids": torch.tensor([pack.ids], device=device),
+            "position_ids": torch.tensor([pack.positions], device=device),
+            "use_cache": False,
+            **(attention.block_arguments(pack.blocks, device) if pack.blocks else {}),
+        }
+
+    def _hidden(self, pack: Pack, places: Any) -> Tensor:
+        hidden: Tensor = self.model.base_model(**self._inputs(pack))[0][0, places]
+        return hidden
 
     def _logits(self, pack: Pack, places: Any) -> Tensor:
-        device = self.model.device
-        output = self.model(
-            input_ids=torch.tensor([pack.ids], device=device),
-            position_ids=torch.tensor([pack.positions], device=device),
-            logits_to_keep=torch.tensor(places, device=device),
-            use_cache=False,
-            **(attention.block_arguments(pack.blocks, device) if pack.blocks else {}),
-        )
-        logits: Tensor = output.logits[0]
+        keep = torch.tensor(places, device=self.model.device)
+        logits: Tensor = self.model(**self._inputs(pack), logits_to_keep=keep).logits[0]
         # A few architectures ignore `logits_to_keep`.
         return logits if len(logits) == len(places) else logits[places]
+
+    @torch.no_grad()
+    def _try_head(self) -> tuple[bool, int]:
+        """Whether our head gives the model's own logits, and how many there are."""
+        pack = plain_pack(_TRIAL[0])
+        expected = self._logits(pack, pack.predictors[0])
+        try:
+            return _close(logits_of(self.model, self._hidden(pack, pack.predictors[0])), expected), expected.shape[-1]
+        except (RuntimeError, TypeError, ValueError):
+            return False, expected.shape[-1]
 
     @torch.no_grad()
     def _try_sharing(self) -> bool:
         """Switch to our attention if the model allows it, and see that a packed response gives what it gives alone."""
         if self.model.config._attn_implementation != "sdpa" or not attends_to_everything(self.model, 1):
             return False
-        group = [Tokens.single_turn([11, 12], response, [0.0] * 3) for response in ([13, 14, 15], [16, 17, 18])]
-        alone = plain_pack(group[1])
+        alone = plain_pack(_TRIAL[1])
         expected = self._logits(alone, alone.predictors[0])
         self.model.set_attn_implementation(attention.NAME)
-        [pack] = shared_packs([group], 100)
+        [pack] = shared_packs([_TRIAL], 100)
         try:
-            return torch.allclose(self._logits(pack, pack.predictors[1]), expected, rtol=1e-3, atol=1e-3)
+            return _close(self._logits(pack, pack.predictors[1]), expected)
         except (RuntimeError, TypeError, ValueError):
             return False
+
+
+def _close(logits: Tensor, expected: Tensor) -> bool:
+    """In fp32, in which a `Policy` is to be made."""
+    return torch.allclose(logits, expected, rtol=1e-3, atol=1e-3)

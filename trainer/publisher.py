@@ -5,22 +5,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from infra.messages.tokens import Tokens
 from infra.models.loading import compute_dtype
 from infra.models.publication import Probe, remove_unless_in_use
-from infra.models.weights import save_adapter, save_for_vllm, save_weights
+from infra.models.weights import save_adapter, save_weights
 from infra.output import OutputFolder, atomically
-from infra.settings.config import Config
+from infra.settings.schema import RolloutSettings
+from trainer.packing import plain_pack
+from trainer.policy import Policy
+from trainer.ranks import Ranks, whole
+from trainer.setup import Setup
 
 _PROBE_TEXT = "Ann had 3 red boxes and 14 eggs. She gave half away, so what is left?\nAnswer: 7 eggs, and the boxes."
 
 
 class Publisher:
-    def __init__(self, model: Any, tokenizer: Any, config: Config) -> None:
-        """`model` still has its untrained weights."""
-        self._model, self._folder = model, OutputFolder(config.output).weights
-        self._dtype, self._for_vllm = compute_dtype(model.device), config.rollout.backend == "vllm"
-        self._is_adapter = config.trainer.lora is not None
+    def __init__(self, policy: Policy, tokenizer: Any, setup: Setup, ranks: Ranks) -> None:
+        """The policy still has its untrained weights. All ranks make the same calls, and rank 0 writes."""
+        self._policy, self._ranks, self._folder = policy, ranks, OutputFolder(setup.output).weights
+        self._for_vllm, self._is_adapter = setup.rollout.backend == "vllm", setup.trainer.lora is not None
         self._probe = Probe(ids=tokenizer(_PROBE_TEXT)["input_ids"][:64] if self._for_vllm else [])
         self._untrained = self._probe.log_probs = self._log_probs()
         self._token: str | None = None
@@ -28,33 +33,53 @@ class Publisher:
     def weights_changed(self) -> None:
         self._token = None
 
-    def write(self, version: int) -> str:
+    def publish(self, version: int) -> str:
         """Write the weights, unless they are there already, and return their token."""
         if self._token is None:
             self._token, earlier = f"{version:06d}-{secrets.token_hex(4)}", [self._untrained, self._probe.log_probs]
             self._probe = Probe(ids=self._probe.ids, log_probs=self._log_probs(), earlier=earlier)
-            # They need not survive a crash of the machine, since a trainer publishes anew when it starts.
-            with atomically(self._folder / self._token, durable=False) as folder:
-                self._save(folder)
+            tensors = self.gather(compute_dtype(self._ranks.device), as_checkpoint=self._for_vllm)
+            if self._ranks.rank == 0:
+                # They need not survive a crash of the machine, since a trainer publishes anew when it starts.
+                with atomically(self._folder / self._token, durable=False) as folder:
+                    self.save(tensors, folder, as_checkpoint=self._for_vllm)
+                    self._probe.save(folder)
+                self._remove_old()
         return self._token
 
-    def remove_old(self) -> None:
+    def gather(self, dtype: torch.dtype, *, as_checkpoint: bool) -> dict[str, Tensor]:
+        """What has been trained, on rank 0's CPU.
+
+        A checkpoint has a tied output matrix too: some releases of vLLM untie it while they reload.
+        """
+        model, tensors, seen = self._policy.model, {}, set()
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        for name, tensor in (
+            model.state_dict(keep_vars=True) if as_checkpoint and not self._is_adapter else trained
+        ).items():
+            gathered = whole(tensor.detach().to(dtype) if isinstance(tensor, torch.nn.Parameter) else tensor)
+            if self._ranks.rank == 0:
+                tensors[name] = gathered.to("cpu", copy=id(tensor) in seen).contiguous()
+            seen.add(id(tensor))
+        return tensors
+
+    def save(self, tensors: dict[str, Tensor], folder: Path, *, as_checkpoint: bool) -> None:
+        """A checkpoint has the names of the model's own, which may differ from those of its parameters."""
+        if self._is_adapter:
+            save_adapter(tensors, self._policy.model.peft_config["default"], folder)
+        elif as_checkpoint:
+            self._policy.model.save_pretrained(folder, state_dict=tensors)
+        else:
+            save_weights(tensors, folder)
+
+    def _remove_old(self) -> None:
         """Keep the newest two, and any that a server is loading. A sampler that comes too late takes the newest."""
         for folder in sorted(self._folder.iterdir(), key=lambda path: path.stat().st_mtime_ns)[:-2]:
             if folder.name != self._token:
                 remove_unless_in_use(folder)
 
-    def _save(self, folder: Path) -> None:
-        save = save_adapter if self._is_adapter else save_for_vllm if self._for_vllm else save_weights
-        save(self._model, folder, self._dtype)
-        self._probe.save(folder)
-
-    @torch.no_grad()
     def _log_probs(self) -> list[float]:
-        if not self._probe.ids:
+        if not (ids := self._probe.ids):
             return []
-        ids = torch.tensor([self._probe.ids], device=self._model.device)
-        with torch.autocast(ids.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            logits = self._model(input_ids=ids, use_cache=False).logits[0, :-1]
-        log_probs: list[float] = logits.float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].tolist()
-        return log_probs
+        pack = plain_pack(Tokens.single_turn(ids[:1], ids[1:], [0.0] * (len(ids) - 1)))
+        return self._policy.evaluate(pack, RolloutSettings()).tolist()

@@ -19,6 +19,8 @@ class Record(BaseModel):
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     fixed: dict[str, Any]
     """The settings that rollouts in Redis and the journal depend on."""
+    data: str = ""
+    """A digest of the prompts, which the producer has made."""
     finished: int | None = None
     """The step whose model is in `final/`."""
     rescore: bool = False

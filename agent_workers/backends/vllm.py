@@ -110,12 +110,14 @@ class VllmBackend:
                 raise ServerError(problem)
 
     def _body(self, request: Request, ids: list[int], model: str, max_tokens: int) -> dict[str, Any]:
-        """Every sampling setting is given, or the server would take the model's own defaults."""
+        """Every sampling setting is given, or the server would take the model's own defaults.
+
+        No seed is: a seeded request whose prefill is split kills vLLM 0.32 on a CPU.
+        """
         sampling = {key: getattr(self._rollout, key) for key in SAMPLING}
-        draws = {"temperature": 0} if request.seed is None else {"seed": (request.seed + len(ids)) % 2**63}
         return {
             **sampling,
-            **draws,
+            **({"temperature": 0} if request.seed is None else {}),
             "model": model,
             "prompt": [*request.prompt, *ids],
             "max_tokens": max_tokens,

@@ -37,6 +37,7 @@ def add_pools(scores: Collection[Score]) -> Score:
         reward=sum(rewards) if rewards and not errors else None,
         rewards={name: value for score in scores for name, value in score.rewards.items()},
         metrics=merge_metrics({score.pool: score.metrics for score in scores}),
+        failed=[name for score in scores for name in score.failed],
         error="; ".join(dict.fromkeys(errors)) or None,
         traceback=next((score.traceback for score in scores if score.traceback), None),
     )

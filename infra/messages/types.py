@@ -30,7 +30,7 @@ class Ticket:
     total: NonNegativeInt = 0
     """How many groups the evaluation has."""
     step: NonNegativeInt = 0
-    """The step that trains on the sample, or the step that is being evaluated."""
+    """The step that trains on the sample, unless groups before it are dropped, or the step that is being evaluated."""
     policy_version: NonNegativeInt = 0
     """On a prompt, the oldest version that may answer it. After that, the oldest version that wrote any of it."""
     round: NonNegativeInt = 0
@@ -94,6 +94,8 @@ class Score:
     reward: FiniteFloat | None = None
     rewards: dict[str, FiniteFloat | None] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
+    failed: list[str] = field(default_factory=list)
+    """The names of the rewards that failed."""
     error: str | None = None
     traceback: str | None = None
 
@@ -116,4 +118,6 @@ class Progress:
     """The token of the published weights. It stays the same across a step that changed nothing."""
     admit_until: NonNegativeInt = 0
     """Prompts with a lower number may be generated."""
+    dropped: NonNegativeInt = 0
+    """How many groups dynamic sampling has replaced."""
     phase: Literal["train", "eval", "done"] = "train"

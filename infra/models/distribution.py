@@ -14,7 +14,7 @@ def adjusted_logits(logits: Tensor, histories: Sequence[Sequence[int]], rollout:
     if (penalty := rollout.repetition_penalty) != 1:
         seen = torch.zeros(logits.shape, dtype=torch.bool)
         for row, history in enumerate(histories):
-            seen[row, torch.as_tensor(history, dtype=torch.long)] = True
+            seen[row, torch.tensor(history, dtype=torch.long)] = True
         penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
         logits = torch.where(seen.to(logits.device), penalised, logits)
     return logits if rollout.temperature == 1 else logits / rollout.temperature

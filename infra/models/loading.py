@@ -19,9 +19,9 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
-def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+def load_model(name: str, device: torch.device, dtype: torch.dtype, key: str = "model.name") -> Any:
     """Dropout stays off in training too, or the trainer would not see the policy that was sampled."""
-    return from_pretrained(AutoModelForCausalLM, name, dtype=dtype).to(device).eval()
+    return from_pretrained(AutoModelForCausalLM, name, key, dtype=dtype).to(device).eval()
 
 
 def move_model(model: Any, device: torch.device) -> None:

@@ -13,28 +13,17 @@ FILE_NAME = "model.safetensors"
 _ADAPTER_FILE = "adapter_model.safetensors"
 
 
-def save_weights(model: torch.nn.Module, folder: Path, dtype: torch.dtype) -> None:
-    """`named_parameters` lists a tied matrix once, which is what safetensors needs."""
+def save_weights(tensors: dict[str, torch.Tensor], folder: Path) -> None:
+    """By the names of `named_parameters`, which lists a tied matrix once, as safetensors needs."""
     folder.mkdir()
-    tensors = {name: parameter.detach().to(dtype).cpu().contiguous() for name, parameter in model.named_parameters()}
     save_file(tensors, folder / FILE_NAME, metadata={"format": "pt"})
 
 
-def save_for_vllm(model: Any, folder: Path, dtype: torch.dtype) -> None:
-    """Under the names of the model's checkpoints, which may differ from those of its parameters.
-
-    A tied output matrix is written too: some releases of vLLM untie it while they reload.
-    """
-    tensors = {name: tensor.to("cpu", dtype, copy=True) for name, tensor in model.state_dict().items()}
-    model.save_pretrained(folder, state_dict=tensors)
-
-
-def save_adapter(model: Any, folder: Path, dtype: torch.dtype) -> None:
+def save_adapter(tensors: dict[str, torch.Tensor], config: Any, folder: Path) -> None:
     """In peft's form, which vLLM reads too."""
-    model.peft_config["default"].save_pretrained(folder)
-    trained = ((name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad)
-    tensors = {_in_adapter(name): parameter.detach().to(dtype).cpu().contiguous() for name, parameter in trained}
-    save_file(tensors, folder / _ADAPTER_FILE, metadata={"format": "pt"})
+    config.save_pretrained(folder)
+    renamed = {_in_adapter(name): tensor for name, tensor in tensors.items()}
+    save_file(renamed, folder / _ADAPTER_FILE, metadata={"format": "pt"})
 
 
 @torch.no_grad()

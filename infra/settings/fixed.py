@@ -15,6 +15,7 @@ def fixed_settings(config: Config) -> dict[str, Any]:
         "model.name": _identity(config.model.name),
         "seed": config.seed,
         "trainer.groups_per_step": config.trainer.groups_per_step,
+        "trainer.lora": config.trainer.lora and config.trainer.lora.model_dump(),
         "trainer.max_staleness": config.trainer.max_staleness,
     } | {f"rollout.{key}": getattr(config.rollout, key) for key in ("group_size", *SAMPLING)}
     if data := config.settings.data:

@@ -19,6 +19,7 @@ class Anchor:
         self._model(values.get("model"), "name")
         for pool in (scoring, *_section(scoring, "pools").values()):
             self._code(pool, "manager")
+        self._model(trainer, "reference")
         for key in ("advantage", "loss"):
             self._code(trainer, key)
         for reward in self._named_code(_section(values, "rewards")):

@@ -213,18 +213,53 @@ class LoraSettings(Section):
 
 class TrainerSettings(Section):
     steps: Integer = Field(ge=1)
-    devices: Devices = Field(default=[], max_length=1)
     groups_per_step: Integer = Field(default=8, ge=1)
-    learning_rate: Number = Field(default=1e-6, ge=0)
-    weight_decay: Number = Field(default=0.0, ge=0)
-    clip: Number = Field(default=0.2, gt=0)
-    max_grad_norm: Number = Field(default=1.0, gt=0)
     max_staleness: Integer = Field(default=1, ge=0)
     max_failed: Number = Field(default=0.5, ge=0, le=1)
-    micro_batch_tokens: Integer = Field(default=4096, ge=1)
-    eval_every: Integer | None = Field(default=None, ge=1)
+    max_dropped: Integer = Field(default=0, ge=0)
+
+    advantage: Text = "grpo"
+    loss: Text = "clipped"
+    loss_kwargs: dict[str, Any] = {}
+    average: Literal["tokens", "samples", "constant"] | None = None
+    kl: Number = Field(default=0.0, ge=0)
+    reference: Text | None = None
+    mask_truncated: bool = False
+
+    learning_rate: Number = Field(default=1e-6, ge=0)
+    warmup_steps: Integer = Field(default=0, ge=0)
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    weight_decay: Number = Field(default=0.0, ge=0)
+    max_grad_norm: Number = Field(default=1.0, gt=0)
+    minibatches: Integer = Field(default=1, ge=1)
+    passes: Integer = Field(default=1, ge=1)
+
+    devices: Devices = []
+    parallel: Literal["ddp", "fsdp"] = "ddp"
     lora: LoraSettings | None = None
+    gradient_checkpointing: bool = False
+    micro_batch_tokens: Integer = Field(default=4096, ge=1)
+
+    eval_every: Integer | None = Field(default=None, ge=1)
+    eval_samples: Integer = Field(default=1, ge=1, le=MAX_GROUP_SIZE)
+    pass_mark: Number = 1.0
     checkpoint_every: Integer = Field(default=50, ge=1)
+    keep_checkpoints: Integer = Field(default=3, ge=1)
+    archive: bool = True
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
+
+    @field_validator("devices")
+    @classmethod
+    def _one_for_each_rank(cls, devices: list[int | str]) -> list[int | str]:
+        if set(devices) != {"cpu"} and ("cpu" in devices or len(set(devices)) < len(devices)):
+            raise ValueError("expected a different GPU for each rank, or `cpu` for each")
+        return devices
+
+    @model_validator(mode="after")
+    def _reference_is_used(self) -> "TrainerSettings":
+        if self.reference and not self.kl:
+            raise ValueError("`reference` is for the KL term, and `kl` is 0")
+        return self
 
 
 class Settings(BaseSettings):

@@ -10,8 +10,20 @@ from infra.settings.fixed import fixed_settings
 from infra.streams.broker import Broker
 
 
-async def publish_settings(broker: Broker, config: Config) -> None:
-    await broker.call("HSET", broker.keys.state, "settings", json.dumps(_shared(config)))
+async def publish_settings(broker: Broker, config: Config, data: str = "") -> None:
+    """`data` is the digest of the prompts that the run has been trained on so far, if any."""
+    await broker.call("HSET", broker.keys.state, "settings", json.dumps(_shared(config)), "trained_data", data)
+
+
+async def check_data(broker: Broker, digest: str) -> None:
+    """A position in the data means something else in other data. Raises InputError for such."""
+    if await broker.call("HGET", broker.keys.state, "trained_data") not in (None, b"", digest.encode()):
+        raise InputError(
+            "data.train gives other prompts than the run was started with, so its position in them is lost. "
+            "Change it back to resume, with the limits on a prompt's length, or choose another `output`. "
+            "--fresh deletes the old run and starts again"
+        )
+    await broker.call("HSET", broker.keys.state, "data", digest)
 
 
 async def check_agreement(broker: Broker, config: Config, keys: Iterable[str]) -> None:

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from redis.exceptions import ResponseError
 
 from infra.messages.codec import Fields
+from infra.settings.pools import Pool
 from infra.streams.broker import Broker, as_dict, counted, entries_of
-from infra.streams.keys import SHADOW
+from infra.streams.keys import AGENTS, SHADOW, pool_group
 
 log = logging.getLogger(__name__)
 
@@ -161,3 +162,12 @@ class Consumer:
         log.warning("group %s of %s is gone, and is created again", self.group, self.stream)
         await self.broker.create_groups([(self.stream, self.group)])
         return None
+
+
+async def release_all(broker: Broker, pools: Sequence[Pool]) -> None:
+    """Hand back what workers hold, when all are known to be dead. Nobody waits for a lease, and no entry is blamed."""
+    gathered = [(broker.keys.groups(pool.name), pool_group(pool)) for pool in pools]
+    for stream, group in [(broker.keys.prompts, AGENTS), *broker.keys.scoring_groups(pools), *gathered]:
+        with contextlib.suppress(ResponseError):  # there is no such group
+            for consumer in await broker.call("XINFO", "CONSUMERS", stream, group):
+                await broker.script("release", [stream], [group, as_dict(consumer)[b"name"], int(broker.lease * 1000)])

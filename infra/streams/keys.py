@@ -24,6 +24,7 @@ class Keys:
         self.dead = self._prefix + "dead"
         self.progress = self._prefix + "progress"
         self.state = self._prefix + "state"
+        self.fingerprints = self._prefix + "fingerprints"
         self.lease = self._prefix + "lease"
         self.turns = self._prefix + "turns"
         self.holders = self._prefix + "holders"
@@ -59,7 +60,7 @@ class Keys:
         return f"{self._prefix}good:{server}"
 
     def contents(self, pools: Iterable[Pool]) -> list[str]:
-        """What starting afresh deletes. The lease is its holder's, the cache stays valid, and the rest expires."""
+        """What starting afresh deletes. The rest is the lease, stays valid like the cache, or expires."""
         divided = [self.prompts, *(self.groups(pool.name) for pool in pools)]
         others = [self.trajectories, self.scores, self.dead, self.progress, self.state, self.turns, self.holders]
         return [*divided, *map(self.parts, divided), *others]

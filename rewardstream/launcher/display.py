@@ -6,7 +6,7 @@ import json
 import statistics
 from collections import deque
 from datetime import timedelta
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.streams.keys import AGENTS, TRAINER, pool_group
 from infra.terminal import printable
-from trainer.metrics import describe, read_metrics
+from trainer.logbook import read_metrics
+from trainer.metrics import describe
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -96,7 +97,8 @@ def print_answers(output: OutputFolder) -> None:
 
 def _first_rows(path: Path) -> list[dict[str, Any]]:
     with path.open(encoding="utf-8") as file:
-        return [json.loads(line) for line in islice(file, _ANSWERS_SHOWN)]
+        groups = groupby(map(json.loads, file), lambda row: row["group"])
+        return [next(rows) for _, rows in islice(groups, _ANSWERS_SHOWN)]
 
 
 def _shorten(text: str) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+import signal
 import socket
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -13,9 +14,10 @@ from infra.settings.config import Config
 from infra.settings.schema import AgentSettings, RewardSettings, ServerSettings
 from infra.tasks import together
 from rewardstream.launcher.cores import device_environment
-from rewardstream.launcher.supervisor import Supervisor
+from rewardstream.launcher.supervisor import Started, Supervisor
 
 _HEALTH_CHECK_SECONDS = 0.5
+_WATCH_SECONDS, _FAILED_CHECKS = 2.0, 5
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others as its maximum
 
 User = TypeVar("User", RewardSettings, AgentSettings)
@@ -57,7 +59,9 @@ def launch_policy(config: Config, supervisor: Supervisor, environment: Mapping[s
         flags += ["--enable-lora", "--max-lora-rank", str(next((r for r in _LORA_RANKS if r >= lora.rank), lora.rank))]
         variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     given = rollout.model_dump(include={"replicas", "devices", "command", "args"})
-    return _launch("rollout", ServerSettings(model=config.model.name, **given), flags, variables, supervisor)
+    return _launch(
+        "rollout", ServerSettings(model=config.model.name, **given), flags, variables, supervisor, config.seed % 2**20
+    )
 
 
 async def until_healthy(urls: Sequence[str], supervisor: Supervisor) -> None:
@@ -67,7 +71,12 @@ async def until_healthy(urls: Sequence[str], supervisor: Supervisor) -> None:
 
 
 def _launch(
-    key: str, server: ServerSettings, flags: Sequence[str], variables: Mapping[str, str], supervisor: Supervisor
+    key: str,
+    server: ServerSettings,
+    flags: Sequence[str],
+    variables: Mapping[str, str],
+    supervisor: Supervisor,
+    seed: int = 0,
 ) -> list[str]:
     """With more GPUs than replicas, each replica spreads its model over its share of them."""
     if not server.command or not shutil.which(server.command[0]):
@@ -75,9 +84,11 @@ def _launch(
     ports, share = _free_ports(server.replicas), max(1, len(server.devices) // server.replicas)
     for replica, port in enumerate(ports):
         command = [*server.command, server.model, "--host", "127.0.0.1", "--port", str(port), *flags]
+        command += ["--seed", str(seed * server.replicas + replica)]  # or all would draw the same numbers
         command += ["--tensor-parallel-size", str(share)] * (share > 1) + server.args
         environment = {**os.environ, **variables, **device_environment(server.devices, replica, share)}
-        supervisor.start(f"model server of `{key}`", command, environment, restart=True, quiet=True)
+        started = supervisor.start(f"model server of `{key}`", command, environment, restart=True, quiet=True)
+        supervisor.watch(_keep_healthy(f"http://127.0.0.1:{port}", started, supervisor))
     return [f"http://127.0.0.1:{port}" for port in ports]
 
 
@@ -87,12 +98,33 @@ def _free_ports(count: int) -> list[int]:
 
 
 async def _until_healthy(url: str) -> None:
+    while not await _is_healthy(url):
+        await asyncio.sleep(_HEALTH_CHECK_SECONDS)
+
+
+async def _keep_healthy(url: str, started: Started, supervisor: Supervisor) -> None:
+    """When its engine has died, vLLM may linger without serving. Killed, it is started again."""
+    while True:
+        await _until_healthy(url)
+        process, failures = started.process, 0
+        while failures < _FAILED_CHECKS and started.process is process:
+            await asyncio.sleep(_WATCH_SECONDS)
+            failures = failures + 1 if await _is_healthy(url) is False else 0
+        if started.process is process:
+            supervisor.show(
+                "\n".join([f"The model server at {url} has stopped serving. It last said:", *started.unheard])
+            )
+            started.signal(signal.SIGKILL)
+
+
+async def _is_healthy(url: str) -> bool | None:
+    """None if it does not answer in time, as it may not while it is busy."""
     import aiohttp
 
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
-        while True:
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                async with session.get(f"{url}/health") as response:
-                    if response.status == 200:
-                        return
-            await asyncio.sleep(_HEALTH_CHECK_SECONDS)
+    try:
+        async with aiohttp.request("GET", f"{url}/health", timeout=aiohttp.ClientTimeout(total=5)) as response:
+            return response.status == 200
+    except TimeoutError:
+        return None
+    except aiohttp.ClientError:
+        return False

@@ -1,9 +1,9 @@
 """`rewardstream run`: Redis and the four roles, as the same processes that a cluster would run."""
 
-import asyncio
 import json
 import os
 import shlex
+import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,7 +13,8 @@ from infra.settings.config import Config
 from infra.settings.load import load_config
 from infra.settings.schema import ENV_PREFIX
 from infra.streams.broker import Broker
-from infra.tasks import race, together
+from infra.streams.consumer import release_all
+from infra.tasks import Stop, race, together
 from rewardstream.launcher.cores import share_cores, thread_environment, usable_cores
 from rewardstream.launcher.display import Display, print_answers, show
 from rewardstream.launcher.model_servers import launch_policy, start_servers, until_healthy
@@ -22,19 +23,30 @@ from rewardstream.launcher.server import connected
 from rewardstream.launcher.supervisor import Started, Supervisor
 from trainer.lease import Lease
 from trainer.record import check_is_ours, delete_results, open_record
+from trainer.trackers import check_installed
 
 
-async def run_locally(path: Path, overrides: Sequence[str], stop: asyncio.Event, *, fresh: bool) -> int:
+async def run_locally(path: Path, overrides: Sequence[str], stop: Stop, *, fresh: bool) -> int:
     config = load_config(path, overrides)
     config.require("model", "data", "rewards", "trainer")
+    check_installed(config)
     output = OutputFolder(config.output)
     check_is_ours(output)
     async with connected(config, output.redis, show) as (broker, server), Supervisor(show) as roles:
         if not config.redis.url:
-            # The folder's lock is ours, so a lease that is left there is a dead trainer's.
-            await broker.call("DEL", broker.keys.lease)
+            # The folder's lock is ours, so whatever is held there is held by the dead.
+            await broker.call("DEL", broker.keys.lease, broker.keys.holders)
+            await release_all(broker, config.pools)
         launch = _Launch(config, [str(path), *overrides], broker, roles)
-        await race(launch.run(fresh=fresh), server.failure(), roles.failure(), stop.wait())
+        try:
+            await race(launch.run(fresh=fresh), server.failure(), roles.failure(), stop.wait())
+            if launch.trainer and stop.is_set() and not stop.urgent.is_set():
+                show("The trainer is saving a checkpoint. Ctrl-C stops it at once, and loses nothing.")
+                launch.trainer.signal(signal.SIGTERM)
+                await race(launch.trainer.gone(), stop.urgent.wait())
+        finally:
+            if launch.trainer:
+                launch.trainer.signal(signal.SIGINT)
     if stop.is_set():
         show("Stopped. The same command resumes the run" + (", without --fresh." if fresh else "."))
         return INTERRUPTED
@@ -46,6 +58,7 @@ async def run_locally(path: Path, overrides: Sequence[str], stop: asyncio.Event,
 class _Launch:
     def __init__(self, config: Config, arguments: list[str], broker: Broker, roles: Supervisor) -> None:
         self._config, self._arguments, self._broker, self._roles = config, arguments, broker, roles
+        self.trainer: Started | None = None
 
     async def run(self, *, fresh: bool) -> None:
         config, broker, output = self._config, self._broker, OutputFolder(self._config.output)
@@ -80,8 +93,8 @@ class _Launch:
             f"Redis is at {broker.address}."
         )
         display = Display(config, broker)
-        trainer = self._start("trainer", threads.trainer)
-        await race(trainer.ended.wait(), display.follow())
+        self.trainer = self._start("trainer", max(1, threads.trainer // max(1, len(config.trainer.devices))))
+        await race(self.trainer.ended.wait(), display.follow())
         await display.catch_up()
         if ((await open_record(config, broker)).finished or 0) < config.trainer.steps:
             raise RunError("the trainer was stopped. The same command resumes the run")

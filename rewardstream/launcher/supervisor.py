@@ -68,7 +68,7 @@ class Supervisor:
     ) -> "Started":
         """With `restart`, one that a signal ends is started again. A `quiet` one is heard only if it fails."""
         started = Started(quiet)
-        self._watch(self._keep(name, command, environment, restart, started))
+        self.watch(self._keep(name, command, environment, restart, started))
         return started
 
     def start_role(
@@ -77,7 +77,9 @@ class Supervisor:
         command = [*python_module("rewardstream"), role, *options, "--", *arguments]
         return self.start(role, command, environment, restart=role != "trainer")
 
-    def _watch(self, work: Coroutine[Any, Any, None]) -> None:
+    def watch(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work` for as long as the processes. If it raises, that is a failure."""
+
         def report(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and isinstance(error := task.exception(), Exception) and not self._failure.done():
                 self._failure.set_result(error)
@@ -124,6 +126,7 @@ class Supervisor:
             os.close(ready_out)
             os.close(output_out)
         self._processes.append(process)
+        started.process = process
         self._relays.append(relay := asyncio.create_task(self._relay(output_in, started)))
         loop.add_reader(ready_in, on_ready)
         try:
@@ -161,3 +164,13 @@ class Started:
         """Whether it became ready since it was last started."""
         self.ended = asyncio.Event()
         """Set if it exits with status 0."""
+        self.process: asyncio.subprocess.Process | None = None
+
+    def signal(self, number: int) -> None:
+        if self.process and self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                self.process.send_signal(number)
+
+    async def gone(self) -> None:
+        if self.process:
+            await self.process.wait()

@@ -27,4 +27,3 @@ trainer:
   groups_per_step: 8
   learning_rate: 1.0e-5
   max_staleness: 1 # sample the next batch while this one is trained on
-  checkpoint_every: 20

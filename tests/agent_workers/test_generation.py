@@ -62,7 +62,7 @@ def trainer_gap(model, groups, rollout):
     policy, gaps = Policy(model, rollout, 4096), []
     for pack in policy.packs(groups):
         with torch.no_grad():
-            gaps.append(policy.log_probs(pack).cpu().numpy() - np.concatenate([s.log_probs for s in pack.sequences]))
+            gaps.append(policy(pack)[0].cpu().numpy() - np.concatenate([s.log_probs for s in pack.sequences]))
     assert sum(map(len, gaps)) == sum(len(sequence.log_probs) for group in groups for sequence in group)
     return np.abs(np.concatenate(gaps)).max()
 

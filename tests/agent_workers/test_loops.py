@@ -169,13 +169,11 @@ async def test_a_loop_that_cannot_run_is_refused_at_the_start(tmp_path, tiny_mod
 
 
 async def test_hundreds_run_at_once_and_none_waits_for_its_group(redis_server, run_name, tmp_path, tiny_model):
-    import torch
-
     write_code(tmp_path / "loops.py", LOOPS)
     agents = {"crowd": {"use": "loops.py:crowd", "kwargs": {"size": 320}}}
     config = load_config(write_project(tmp_path, tiny_model, agents=agents), ["trainer.groups_per_step=80"])
     (config.output / "weights").mkdir(parents=True)
-    save_weights(make_model(), config.output / "weights/first", torch.float32)
+    save_weights(dict(make_model().named_parameters()), config.output / "weights/first")
     async with Broker(redis_server.url, run_name) as broker, Lease(broker) as lease:
         await broker.create_groups(broker.keys.training_groups(config.pools))
         await lease.publish(Progress(policy_version=0, weights="first"))

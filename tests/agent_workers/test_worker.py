@@ -26,8 +26,8 @@ async def test_it_waits_for_its_version_and_generates_only_what_a_group_lacks(
     with torch.no_grad():
         only_ends.get_input_embeddings().weight[:, 0] = 1
         only_ends.get_input_embeddings().weight[0, 0] = 50
-    save_weights(make_model(spread=0.02), config.output / "weights/first", torch.float32)
-    save_weights(only_ends, config.output / "weights/second", torch.float32)
+    save_weights(dict(make_model(spread=0.02).named_parameters()), config.output / "weights/first")
+    save_weights(dict(only_ends.named_parameters()), config.output / "weights/second")
 
     async with Broker(any_server.url, run_name) as broker, Lease(broker) as lease:
         keys, stop = broker.keys, asyncio.Event()

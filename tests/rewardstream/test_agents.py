@@ -94,7 +94,9 @@ def test_a_broken_loop_stops_the_run_and_after_the_fix_its_prompts_are_generated
     assert [(line["step"], line["samples/trained"]) for line in step_lines(tmp_path)] == [(n, 16) for n in range(1, 6)]
     assert max(line.get("log_prob_gap", 0) for line in step_lines(tmp_path)) < 1e-4
     answer = read_jsonl(tmp_path / "out/evaluations/000005.jsonl")[0]
-    assert [message["role"] for message in answer["messages"]] == ["user", "assistant"] * 2 and answer["row"] == -1
+    assert [message["role"] for message in answer["messages"]] == ["user", "assistant"] * 2 and answer["extra"] == {
+        "row": -1
+    }
 
 
 @pytest.mark.timeout(900)

@@ -1,7 +1,5 @@
 """The tuned loss and gradients against a naive version, which runs each sequence by itself."""
 
-import random
-
 import numpy as np
 import pytest
 import torch
@@ -9,75 +7,34 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infra.messages.tokens import Tokens
-from infra.messages.types import Score, Ticket, Trajectory
 from infra.models.distribution import log_probs_of
-from infra.output import OutputFolder
-from infra.settings.schema import RolloutSettings, TrainerSettings
-from rewardstream import Sample
+from infra.settings.schema import RolloutSettings
+from tests.agent_workers.test_generation import reference_log_probs
+from tests.support.learning import (
+    LENGTHS,
+    batch_of,
+    distance,
+    flat,
+    gradients_of,
+    make_groups,
+    make_learner,
+    naive_loss,
+    update,
+)
 from tests.support.models import ARCHITECTURES, VOCABULARY, make_model
-from trainer.batch import Scored, make_batch
-from trainer.checkpoints import load_checkpoint, save_checkpoint
-from trainer.learner import Learner
+from trainer import head
 from trainer.packing import shared_packs
-
-TEMPERATURE = 0.8
-SETTINGS = TrainerSettings(steps=1, learning_rate=0.01)
-REWARDS = [
-    [1.0, 0.0, 0.5, 0.5],
-    [1.0, 1.0, 1.0, 1.0],
-    [1.0, None, 0.0, 1.0],
-    [None, 3.0, None, None],
-    [0.0, 2.0, 1.0, 0.0],
-]
-LENGTHS = {"short": [1, 2, 5, 5], "long": [700, 1, 90, 300]}
+from trainer.policy import Policy
 
 
-def make_groups(lengths, rewards=REWARDS):
-    """Some tokens within a response are masked, as a tool's reply would be."""
-    chance, groups = random.Random(0), []
-    for group_rewards in rewards:
-        prompt, group = [1, 2, 3] + [chance.randrange(VOCABULARY) for _ in range(chance.randrange(8))], []
-        for length, reward in zip(lengths, group_rewards, strict=True):
-            ids = np.array(prompt + [chance.randrange(6, 9) for _ in range(length)], dtype="<i4")
-            mask = np.array([False] * len(prompt) + [n % 4 != 2 for n in range(length)])
-            tokens = Tokens(ids, mask, np.array([chance.uniform(-5, -2.5) for _ in range(mask.sum())], dtype="<f4"))
-            ticket = Ticket(id="x", kind="train")
-            score = Score(ticket=ticket, pool="p", status="failed" if reward is None else "scored", reward=reward)
-            group.append(Scored(Trajectory(ticket=ticket, sample=Sample(), tokens=tokens.pack()), score))
-        groups.append(group)
-    return groups
-
-
-def naive_loss(model, groups):
-    losses = []
-    for group in groups:
-        scored = [(Tokens.unpack(t.tokens), score.reward) for t, score in group if score.status == "scored"]
-        rewards = np.array([reward for _, reward in scored])
-        for tokens, reward in scored if len(scored) >= 2 else ():
-            advantage = (reward - rewards.mean()) / (rewards.std(ddof=1) + 1e-6)
-            ids = torch.tensor(tokens.ids, dtype=torch.long)
-            every = (model(ids[None]).logits[0, :-1] / TEMPERATURE).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
-            ratio = (every[torch.tensor(tokens.mask[1:])] - torch.tensor(tokens.log_probs)).exp()
-            losses.append(-advantage * (ratio.clamp(max=1.2) if advantage > 0 else ratio.clamp(min=0.8)))
-    return torch.cat(losses).mean()
-
-
-def make_learner(model, budget=4096):
-    return Learner(model, RolloutSettings(temperature=TEMPERATURE), budget)
-
-
-def flat(tensors):
-    return torch.cat([tensor.detach().flatten().cpu() for tensor in tensors])
-
-
-def tuned_and_naive(architecture, lengths, budget, device="cpu", spread=0.2):
+def tuned_and_naive(architecture, lengths, budget, device="cpu", spread=0.2, **changes):
     groups, naive = make_groups(LENGTHS[lengths]), make_model(architecture, spread)
     expected = naive_loss(naive, groups)
     expected.backward()
-    learner = make_learner(make_model(architecture, spread).to(device), budget)
-    loss = learner.backward(make_batch(groups), clip=0.2)["loss"]
-    gradient, reference = (flat(p.grad for p in model.parameters()) for model in (learner.model, naive))
-    return learner, loss, expected.item(), float((gradient - reference).norm() / reference.norm())
+    learner = make_learner(make_model(architecture, spread), budget, device, **changes)
+    update, [gradient] = gradients_of(learner, groups)
+    reference = flat(p.grad for p in naive.parameters())
+    return learner, update.metrics["loss"], expected.item(), distance(gradient, reference)
 
 
 @pytest.mark.parametrize("lengths", LENGTHS)
@@ -97,11 +54,11 @@ def test_bf16_on_cuda_is_close_to_the_naive_gradient_and_keeps_fp32_weights(leng
     learner, loss, expected, gradient_error = tuned_and_naive("llama", lengths, 4096, "cuda", spread=0.05)
     assert loss == pytest.approx(expected, rel=0.05)
     assert gradient_error < 0.1
-    assert (learner.policy.dtype, learner.model.dtype) == (torch.bfloat16, torch.float32)
+    assert (learner.policy.model.device.type, learner.policy.model.dtype) == ("cuda", torch.float32)
 
 
 def test_a_failed_sample_is_out_of_the_baseline_and_equal_rewards_count_only_in_the_mean():
-    batch = make_batch(make_groups([4] * 4, [[1.0, None, 0.0, 1.0], [0.1] * 4, [None] * 4, [5.0, None, None, None]]))
+    batch = batch_of(make_groups([4] * 4, [[1.0, None, 0.0, 1.0], [0.1] * 4, [None] * 4, [5.0, None, None, None]]))
     [group] = batch.groups
     assert [advantage for _, advantage in group] == pytest.approx([3**-0.5, -2 * 3**-0.5, 3**-0.5], rel=1e-5)
     assert (batch.samples, batch.tokens) == (7, 21)
@@ -109,14 +66,14 @@ def test_a_failed_sample_is_out_of_the_baseline_and_equal_rewards_count_only_in_
 
 def test_only_what_is_needed_is_computed():
     learner, shapes = make_learner(make_model()), []
-    for module in (learner.model.get_input_embeddings(), learner.model.get_output_embeddings()):
-        module.register_forward_hook(lambda _, inputs, __: shapes.append(inputs[0].shape[1]))
-    assert not learner.update(make_batch(make_groups([4] * 4, [[1.0] * 4])), SETTINGS).changed
+    for module in (learner.policy.model.get_input_embeddings(), learner.policy.model.get_output_embeddings()):
+        module.register_forward_hook(lambda _, inputs, output: shapes.append(output.shape[-2]))
+    assert not update(learner, make_groups([4] * 4, [[1.0] * 4])).changed
     assert shapes == []
     for length in (3, 400):
         group = [Tokens.single_turn([1] * 20, [first] * length, [-1.0] * length) for first in (6, 7, 8)]
         [pack] = learner.policy.packs([group])
-        learner.policy.log_probs(pack)
+        learner.policy(pack)
         assert shapes[-2:] == [20 + 3 * (length - 1), 1 + 3 * (length - 1)]
 
 
@@ -132,7 +89,7 @@ def test_memory_grows_with_the_length_of_responses_and_not_its_square():
 
         [pack] = policy.packs([[Tokens.single_turn([1] * 50, [first] * length, [-1.0] * length) for first in (6, 7)]])
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            policy.log_probs(pack)
+            policy(pack)
         return sum(sizes.values())
 
     assert 3 < bytes_kept_for_backward(4000) / bytes_kept_for_backward(1000) < 4.2
@@ -168,22 +125,46 @@ def test_a_token_that_has_fallen_out_of_the_top_k_keeps_a_finite_log_probability
     assert log_probs.exp().tolist() == pytest.approx([3 / 7, 1 / 8])
 
 
-def test_a_gradient_that_is_not_finite_changes_nothing():
+def test_a_gradient_that_is_not_finite_is_skipped_and_reported():
     learner = make_learner(make_model())
-    before = flat(learner.model.parameters())
-    learner.model.get_input_embeddings().weight.register_hook(lambda gradient: gradient * float("inf"))
-    assert learner.update(make_batch(make_groups(LENGTHS["short"])), SETTINGS) == (False, {"grad_norm": None})
-    assert torch.equal(flat(learner.model.parameters()), before)
+    before = flat(learner.trained.values())
+    learner.policy.model.get_input_embeddings().weight.register_hook(lambda gradient: gradient * float("inf"))
+    changed, metrics = update(learner, make_groups(LENGTHS["short"]))
+    assert (changed, metrics["grad_norm"], metrics["updates/skipped"], metrics["updates/made"]) == (False, None, 1, 0)
+    assert torch.equal(flat(learner.trained.values()), before)
 
 
-def test_a_learner_goes_on_from_a_checkpoint_exactly_as_it_would_have(tmp_path):
-    batch, output = make_batch(make_groups(LENGTHS["short"])), OutputFolder(tmp_path)
-    first, second = make_learner(make_model()), make_learner(make_model())
-    for step in (1, 2):
-        first.update(batch, SETTINGS)
-        save_checkpoint(first, output, step)
-    [folder] = output.checkpoints.iterdir()
-    load_checkpoint(second, folder)
-    first.update(batch, SETTINGS)
-    second.update(batch, SETTINGS)
-    assert torch.allclose(flat(first.model.parameters()), flat(second.model.parameters()), atol=1e-6)
+@pytest.mark.parametrize("architecture", ["llama", "soft-capped"])
+def test_chunks_of_logits_and_recomputed_layers_give_the_same_gradient(architecture, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 50 * VOCABULARY)
+    learner, loss, expected, gradient_error = tuned_and_naive(architecture, "long", 4096, recompute=True)
+    assert learner.policy._has_plain_head
+    assert loss == pytest.approx(expected, rel=1e-4) and gradient_error < 1e-4
+
+
+def test_logits_are_never_all_kept_and_recomputing_keeps_less(monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 50 * VOCABULARY)
+
+    def kept(**options):
+        policy, shapes = make_learner(make_model(), **options).policy, []
+        [pack] = policy.packs([[Tokens.single_turn([1] * 5, [6] * 1000, [-1.0] * 1000)]])
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.shape) or t, lambda tensor: tensor):
+            policy(pack)
+        return shapes
+
+    plain, recomputed = kept(), kept(recompute=True)
+    assert not [shape for shape in plain if shape and shape[-1] == VOCABULARY]
+    assert sum(shape.numel() for shape in recomputed) < sum(shape.numel() for shape in plain) / 4
+
+
+def test_chunks_keep_each_positions_own_history_and_give_its_entropy(monkeypatch):
+    model, rollout = make_model(), RolloutSettings(repetition_penalty=1.3, temperature=0.7, top_k=9)
+    policy, sequences = Policy(model, rollout, 4096), [s for s, _ in batch_of(make_groups([9, 3, 8, 7])).groups[0]]
+    [pack] = policy.packs([sequences])
+    at_once = policy(pack)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 4 * VOCABULARY)
+    assert all(torch.allclose(a, b, atol=1e-5) for a, b in zip(at_once, policy(pack), strict=True))
+    first = reference_log_probs(model, sequences[0].ids[: sequences[0].prompt_length].tolist(), rollout)
+    assert at_once[1][0].item() == pytest.approx(
+        torch.distributions.Categorical(logits=first).entropy().item(), abs=1e-4
+    )

@@ -17,12 +17,14 @@ from infra.streams.broker import Broker
 from infra.streams.progress import latest_progress
 from rewardstream import Sample
 from tests.support.processes import eventually
+from trainer.advantages import grpo
 from trainer.batch import Scored, make_batch
 from trainer.failures import Failures
 from trainer.intake import Intake
 from trainer.join import OpenGroup
 from trainer.lease import Lease
-from trainer.metrics import MetricsFile, read_metrics, step_metrics
+from trainer.logbook import Logbook, read_metrics
+from trainer.metrics import step_metrics
 from trainer.schedule import admit_until
 
 PROMPT = Ticket(id="train-0", group="train-0", kind="train", size=3, step=1)
@@ -45,7 +47,7 @@ def test_a_group_is_joined_with_its_last_message_in_any_order(messages):
 
 @given(st.integers(1, 5), st.integers(0, 3), st.integers(0, 20))
 def test_admission_bounds_staleness_and_never_starves_the_next_step(size, staleness, version):
-    limit = admit_until(version, TrainerSettings(steps=20, groups_per_step=size, max_staleness=staleness))
+    limit = admit_until(version, 0, TrainerSettings(steps=20, groups_per_step=size, max_staleness=staleness))
     trained_from = (limit - 1) // size
     assert trained_from == min(version + staleness, 19)
     assert limit % size == 0
@@ -60,7 +62,7 @@ async def test_entries_stay_pending_until_acknowledged_and_bad_tokens_fail_one_s
             any_server.client.xadd(keys.scores if isinstance(message, Score) else keys.trajectories, encode(message))
         intake, stop = Intake(broker, lambda ticket: ticket.kind == "train", print), asyncio.Event()
         serving = asyncio.create_task(intake.serve(stop))
-        group = await intake.group(("train", 1, 0))
+        group = await intake.group(("train", 0, 0))
         assert [(score.status, score.reward) for _, score in group] == [("scored", 0), ("scored", 1), ("failed", None)]
         assert await broker.backlog(keys.scores, "trainer") == 3
         intake.acknowledge([group])
@@ -97,7 +99,7 @@ async def test_a_group_that_two_versions_of_a_reward_have_scored_is_scored_again
         serving = asyncio.create_task(intake.serve(stop))
         await eventually(lambda: any_server.client.xlen(keys.trajectories) == 6)
         add_scores(1, "new", "new", "new")
-        assert [score.fingerprint for _, score in await intake.group(("train", 1, 0))] == ["new"] * 3
+        assert [score.fingerprint for _, score in await intake.group(("train", 0, 0))] == ["new"] * 3
         stop.set()
         await serving
 
@@ -105,7 +107,7 @@ async def test_a_group_that_two_versions_of_a_reward_have_scored_is_scored_again
 def test_a_torn_line_of_metrics_is_dropped(tmp_path):
     output = OutputFolder(tmp_path)
     output.metrics.write_text('{"step": 0, "eval/mean": null}\n{"step": 1}\n{"step": 2, "rew')
-    metrics = MetricsFile(output)
+    metrics = Logbook(output)
     assert (metrics.evaluated, metrics.trained) == ({0}, {1})
     metrics.write({"step": 2})
     assert [line["step"] for line in read_metrics(output)[0]] == [0, 1, 2]
@@ -139,5 +141,5 @@ def test_a_sample_waits_for_every_pool_and_they_add_up():
 def test_a_metrics_mean_covers_the_samples_that_have_it():
     metrics = [{}, {"pred": "7", "acc": 0}, {"acc": 1}]
     group = [Scored(t, replace(s, metrics=m)) for t, s, m in zip(TRAJECTORIES, SCORES, metrics, strict=True)]
-    line = step_metrics(1, [group], make_batch([group]))
+    line = step_metrics(1, [group], make_batch([group], grpo, TrainerSettings(steps=1)))
     assert {key: value for key, value in line.items() if key.startswith("metrics/")} == {"metrics/acc": 0.5}

@@ -5,7 +5,8 @@
 local stream, group, consumer = KEYS[1], ARGV[1], ARGV[2]
 local entries = redis.call('XPENDING', stream, group, '-', '+', 1000000, consumer)
 for _, pending in ipairs(entries) do
-  redis.call('XCLAIM', stream, group, consumer, 0, pending[1], 'IDLE', ARGV[3], 'RETRYCOUNT', pending[4] - 1, 'JUSTID')
+  local deliveries = math.max(0, pending[4] - 1)
+  redis.call('XCLAIM', stream, group, consumer, 0, pending[1], 'IDLE', ARGV[3], 'RETRYCOUNT', deliveries, 'JUSTID')
 end
 if #entries == 0 then
   redis.call('XGROUP', 'DELCONSUMER', stream, group, consumer)

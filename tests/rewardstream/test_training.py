@@ -1,0 +1,193 @@
+"""Whole runs of the trainer's features, and resuming them, in real processes."""
+
+import json
+import random
+import shutil
+import signal
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from tests.support.files import eval_lines, parse_jsonl, read_jsonl, step_lines, write_code, write_jsonl, write_project
+from tests.support.parts import missing
+from tests.support.processes import Commands, wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+@pytest.fixture(autouse=True)
+def needs_redis():
+    if not shutil.which("redis-server"):
+        missing("redis-server")
+
+
+def archived(folder):
+    return [row for path in sorted(folder.glob("out/archive/*.jsonl")) for row in read_jsonl(path)]
+
+
+def checkpoints(folder):
+    return sorted(int(path.name) for path in folder.glob("out/checkpoints/[0-9]*"))
+
+
+def trainers(commands):
+    return [process for process in commands.living() if "trainer" in process.cmdline()]
+
+
+def test_kills_at_random_moments_lose_and_repeat_nothing(commands, tmp_path, tiny_model):
+    """Saving is made slow, so that a kill can land within it."""
+    write_code(
+        tmp_path / "site/sitecustomize.py",
+        """
+        import os, time
+        sync = os.fsync
+        os.fsync = lambda fd: (time.sleep(0.1 * ("checkpoints" in os.readlink(f"/proc/self/fd/{fd}"))), sync(fd))[1]
+        """,
+    )
+    write_code(
+        tmp_path / "loops.py",
+        """
+        async def noted(chat):
+            await chat.generate()
+            chat.evidence["made"] = __import__("uuid").uuid4().hex
+        """,
+    )
+    write_code(
+        tmp_path / "rewards.py",
+        write_project(tmp_path, tiny_model, agents={"noted": "loops.py:noted"})
+        .with_name("rewards.py")
+        .read_text()
+        .replace("{**sample.extra,", "{**sample.extra, **sample.evidence,"),
+    )
+    arguments = ["run", "config.yaml", "trainer.steps=40", "rewards.letters.kwargs.seconds=0.005"]
+    chance, env = random.Random(0), {"PYTHONPATH": str(tmp_path / "site")}
+    for victim, during_a_save in [("trainer", True), ("run", False), ("run", True), ("trainer", False)]:
+        before, run = len(step_lines(tmp_path)), commands.start(*arguments, env=env)
+        wait_for(lambda n=before, run=run: len(step_lines(tmp_path)) > n + 1 or run.poll() is not None, 120)
+        [process] = [run] if victim == "run" else trainers(commands)
+        if during_a_save:
+            wait_for(lambda: list(tmp_path.glob("out/checkpoints/.*.draft/checkpoint.json")))
+        time.sleep(chance.uniform(0, 0.1 if during_a_save else 0.3))
+        process.kill()
+        assert run.wait() in (1, -9), run.log.read_text()
+        wait_for(lambda: not commands.living(), 10)
+    commands.run(*arguments)
+    assert [(line["step"], line["samples/trained"]) for line in step_lines(tmp_path)] == [(n, 16) for n in range(1, 41)]
+    rows = archived(tmp_path)
+    assert list(Counter(row["extra"]["row"] for row in rows).values()) == [4] * 160
+    scored = {call["made"] for call in read_jsonl(tmp_path / "calls.jsonl") if call["row"] >= 0}
+    assert scored == {row["evidence"]["made"] for row in rows}, "no rollout that reached Redis was made again"
+    assert checkpoints(tmp_path) == [32, 36, 40] and not list(tmp_path.glob("out/checkpoints/.*"))
+    assert not list(tmp_path.glob("out/journal/*")) and not (tmp_path / "out/weights").exists()
+
+
+def test_sigterm_saves_and_two_ranks_go_on_with_more_steps_and_an_empty_redis(commands, tmp_path, tiny_model):
+    write_project(tmp_path, tiny_model)
+    write_jsonl(tmp_path / "train.jsonl", [{"prompt": f"{n}?", "row": n} for n in range(8)])
+    arguments = ["run", "config.yaml", "trainer.checkpoint_every=1000", "rewards.letters.kwargs.seconds=0.01"]
+    run = commands.start(*arguments, "trainer.steps=500", "trainer.devices=[cpu, cpu]")
+    wait_for(lambda: len(step_lines(tmp_path)) >= 3 or run.poll() is not None, 180)
+    run.send_signal(signal.SIGTERM)
+    assert run.wait() == 130 and commands.living() == [], run.log.read_text()
+    [step] = checkpoints(tmp_path)
+    assert step == len(step_lines(tmp_path)) and not list(tmp_path.glob("out/journal/*"))
+    assert json.loads(next(tmp_path.glob("out/checkpoints/*/checkpoint.json")).read_text())["position"] == 4 * step
+
+    shutil.rmtree(tmp_path / "out/redis")
+    steps = step + 20 + step % 2
+    done = commands.run(*arguments, f"trainer.steps={steps}", "trainer.devices=[cpu, cpu]", "trainer.parallel=fsdp")
+    assert "of which 0 are repeated" in done.stderr and commands.living() == []
+    assert [line["step"] for line in step_lines(tmp_path)] == list(range(1, steps + 1))
+    assert Counter((row["extra"]["row"], (row["step"] - 1) // 2) for row in archived(tmp_path)) == {
+        (row, epoch): 4 for row in range(8) for epoch in range(steps // 2)
+    }
+    assert eval_lines(tmp_path)[-1]["eval/letters"] > 0.9 and step_lines(tmp_path)[1]["global_seqlen/balanced_min"] > 0
+    AutoModelForCausalLM.from_pretrained(tmp_path / "out/final")
+
+    more = *arguments, f"trainer.steps={steps + 1}"
+    assert "trainer.lora is" in commands.run(*more, "trainer.lora.rank=4", status=2).stderr
+    write_jsonl(tmp_path / "train.jsonl", [{"prompt": f"{n}?", "row": n} for n in range(9)])
+    assert "data.train gives other prompts" in commands.run(*more, status=2).stderr
+    assert len(step_lines(tmp_path)) == steps
+
+
+def test_torchrun_starts_the_ranks(tmp_path, tiny_model, redis_server, run_name, commands):
+    """Its store listens on every address, so it gets a network of its own."""
+    if not shutil.which("bwrap"):
+        missing("bubblewrap")
+    write_project(tmp_path, tiny_model, run=run_name, redis={"url": redis_server.url})
+    arguments = [
+        "config.yaml",
+        "trainer.steps=25",
+        "trainer.lora.rank=8",
+        "trainer.learning_rate=0.02",
+        "trainer.kl=0.001",
+    ]
+    roles = [commands.start(role, *arguments) for role in ("producer", "agent-worker", "reward-worker")]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    with Commands(tmp_path, "bwrap") as isolated:
+        walls = ["--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
+        isolated.run(*walls, *torchrun, "-m", "rewardstream", "trainer", *arguments, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert [role.wait() for role in roles] == [0] * 3
+    lines = step_lines(tmp_path)
+    assert len(lines) == 25 and lines[0]["global_seqlen/balanced_min"] < lines[0]["global_seqlen/balanced_max"] * 1.5
+    assert lines[0]["kl"] == pytest.approx(0, abs=1e-6) and lines[-1]["kl"] > 0.01
+    assert sum(line["reward/mean"] for line in lines[-5:]) > sum(line["reward/mean"] for line in lines[:5])
+
+
+def test_dynamic_sampling_evaluation_trackers_and_the_archive(commands, tmp_path, tiny_model):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    code = """
+        def mixed(samples):
+            row = samples[0].extra["row"]
+            if row == 5:
+                return [1.0, float("nan"), float("inf"), 0.0]
+            return [float(row % 3 > 0 and place < abs(row) % 4 + (row > 0 and row % 4 == 0)) for place in range(len(samples))]
+    """
+    write_code(tmp_path / "mixed.py", code)
+    write_project(tmp_path, tiny_model, rewards={"mixed": "mixed.py:mixed"})
+    held_out = [(-1, "a"), (-2, "a"), (-3, "b")]  # of which 1, 2 and none of the samples pass
+    write_jsonl(tmp_path / "eval.jsonl", [{"prompt": f"{row}", "row": row, "data_source": s} for row, s in held_out])
+    options = ["steps=6", "max_dropped=1", "eval_samples=4", "eval_every=3", "trackers=[tensorboard, wandb]"]
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    commands.run("run", "config.yaml", "data.shuffle=false", *(f"trainer.{option}" for option in options), env=env)
+
+    lines, rows = step_lines(tmp_path), archived(tmp_path)
+    assert [row["extra"]["row"] for row in rows[::4]] == list(range(30))
+    assert [row["extra"]["row"] for row in rows[::4] if row["dropped"]] == [0, 6, 12, 15, 21, 27]
+    assert [line["groups/dropped"] for line in lines] == [1] * 6 and max(line["staleness/max"] for line in lines) <= 1
+    assert [line["groups/without_signal_share"] for line in lines] == pytest.approx([0.4, 0.4, 0.2] * 2)
+    assert (lines[1]["failures/mixed"], lines[1]["samples/trained"]) == (2, 14)
+    assert ["finite" in row["error"] for row in read_jsonl(tmp_path / "out/failures/000002.jsonl")] == [True] * 2
+    for line in lines:
+        parts = [line[f"time/{part}"] for part in ("wait", "journal", "update", "publish", "checkpoint")]
+        assert 0.5 * line["time/step"] < sum(parts) <= line["time/step"] and line["entropy"] > 0
+
+    assert [line["step"] for line in eval_lines(tmp_path)] == [0, 3, 6]
+    expected = {"mean": 0.25, "pass@1": 0.25, "pass@2": (1 / 2 + 5 / 6) / 3, "pass@4": 2 / 3, "mixed/pass@4": 2 / 3}
+    expected |= {"source/a/mean": 3 / 8, "source/a/pass@4": 1, "source/b/pass@4": 0}
+    assert {key: eval_lines(tmp_path)[0][f"eval/{key}"] for key in expected} == pytest.approx(expected)
+
+    events = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("reward/mean")] == pytest.approx([n["reward/mean"] for n in lines])
+    [history] = tmp_path.glob("out/wandb/offline-run-*/*.wandb")
+    assert b"without_signal_share" in history.read_bytes()
+
+    again = parse_jsonl(commands.run("score", "out/archive/000001.jsonl", "--reward", "mixed.py:mixed").stdout)
+    assert [(row["id"], row["reward"]) for row in again] == [(row["id"], row["score"]["reward"]) for row in rows[:20]]
+
+
+@pytest.mark.timeout(1500)
+def test_the_quickstart_learns_with_lora(commands, tmp_path, real_model):
+    commands.run("init", "q")
+    commands.run(
+        "run", "q/config.yaml", "output=out", "trainer.lora.rank=16", "trainer.learning_rate=2e-4", "trainer.steps=20"
+    )
+    before, after = (line["eval/correct"] for line in eval_lines(tmp_path))
+    print(f"eval/correct: {before} -> {after}")
+    assert before < 0.5 and after > 0.65
+    assert Path(tmp_path, "out/final/adapter/adapter_model.safetensors").stat().st_size < 30e6

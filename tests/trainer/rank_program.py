@@ -1,0 +1,62 @@
+"""Run as each of several ranks: takes two steps in each scenario, and saves what came of them."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from infra.settings.schema import RolloutSettings
+from tests.support.learning import (
+    LENGTHS,
+    TEMPERATURE,
+    batch_of,
+    flat,
+    make_groups,
+    record_gradients,
+    settings_with,
+)
+from trainer.ranks import Ranks, whole
+from trainer.setup import Setup
+from trainer.state import ModelState
+
+SCENARIOS = {
+    "plain": (make_groups(LENGTHS["long"]), {}),
+    "small micro-batches": (make_groups(LENGTHS["long"]), {"micro_batch_tokens": 100, "gradient_checkpointing": True}),
+    "one rank has nothing": (make_groups([3, 9], [[0.0, 1.0]]), {"mask_truncated": True}),
+    "kl and minibatches": (make_groups(LENGTHS["short"]), {"kl": 0.5, "minibatches": 2, "loss": "decoupled"}),
+    "adapter": (make_groups(LENGTHS["short"]), {"kl": 0.5, "lora": {"rank": 4}, "gradient_checkpointing": True}),
+}
+
+
+def run(name, parallel, model, folder, ranks, checkpoint=None):
+    """A step, a checkpoint and a second step. From a checkpoint, only the second."""
+    groups, changes = SCENARIOS[name]
+    settings = settings_with(
+        **{"parallel": parallel, "learning_rate": 1e-3, "max_grad_norm": 0.1, "steps": 2} | changes
+    )
+    rollout = RolloutSettings(temperature=TEMPERATURE, backend="vllm")
+    state = ModelState(
+        Setup(model=str(model), output=folder, rollout=rollout, trainer=settings, checkpoint=checkpoint), ranks
+    )
+    gradients, batch = record_gradients(state.learner), batch_of(groups, **changes)
+    if not checkpoint:
+        state.update(1, batch, settings)
+        (folder / "checkpoint").mkdir(parents=True, exist_ok=True)
+        state.save_checkpoint(folder / "checkpoint")
+    state.publish(1)
+    state.move(False)
+    state.move(True)
+    metrics = state.update(2, batch, settings).metrics
+    state.save_final(folder / "final")
+    return {"gradients": gradients, "metrics": metrics, "weights": flat(map(whole, state.learner.trained.values()))}
+
+
+if __name__ == "__main__":
+    ranks, (model, folder) = Ranks(), map(Path, sys.argv[1:])
+    for name in SCENARIOS:
+        for parallel in ("ddp", "fsdp"):
+            own = folder / f"{parallel} {name}"
+            result = run(name, parallel, model, own, ranks)
+            result["resumed"] = run(name, parallel, model, own / "again", ranks, own / "checkpoint")["weights"]
+            if ranks.rank == 0:
+                torch.save(result, own / "result.pt")

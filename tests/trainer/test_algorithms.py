@@ -1,0 +1,179 @@
+"""Each formula against numbers worked out from its paper, and the whole step against sequences run one by one."""
+
+import copy
+import math
+
+import pytest
+import torch
+
+from infra.errors import InputError, RunError
+from tests.support.files import write_code
+from tests.support.learning import (
+    LENGTHS,
+    REWARDS,
+    TEMPERATURE,
+    batch_of,
+    distance,
+    flat,
+    gradients_of,
+    make_groups,
+    make_learner,
+    settings_with,
+    update,
+)
+from tests.support.models import make_model
+from trainer import advantages, losses
+from trainer.algorithm import Advantage, Loss
+from trainer.policy import Policy
+from trainer.schedule import learning_rate, to_drop
+
+
+def logs(*probabilities):
+    return torch.tensor(probabilities, dtype=torch.float64).log()
+
+
+def test_advantages():
+    rewards = [1.0, 0.0, 0.0, 3.0]  # the mean is 1, and the squared distances add up to 6
+    assert advantages.dr_grpo(rewards) == [0, -1, -1, 2]
+    assert advantages.grpo(rewards) == pytest.approx([0, -(2**-0.5), -(2**-0.5), 2**0.5], rel=1e-5)
+    assert advantages.rloo(rewards) == pytest.approx([1 - 3 / 3, 0 - 4 / 3, 0 - 4 / 3, 3 - 1 / 3])
+    assert all(f([0.1] * 7) == [0] * 7 for f in (advantages.grpo, advantages.dr_grpo, advantages.rloo))
+
+
+def test_dapo_clips_at_separate_bounds_and_only_where_that_is_pessimistic():
+    new, sampler = logs(0.1, 0.25, 0.3), logs(0.2, 0.2, 0.2)  # the ratios are 0.5, 1.25 and 1.5
+    assert losses.clipped(new, sampler, 2.0, 0.2, 0.28).tolist() == pytest.approx([-1.0, -2.5, -2.56])
+    assert losses.clipped(new, sampler, -2.0, 0.2, 0.28).tolist() == pytest.approx([1.6, 2.5, 3.0])
+
+
+def test_gspo_has_one_ratio_for_the_sample():
+    new, sampler = logs(0.1, 0.484).requires_grad_(), logs(0.2, 0.2)  # the ratios' product is 1.21
+    loss = losses.gspo(new, sampler, 2.0, 0.2, 0.2)
+    assert loss.tolist() == pytest.approx([-2.2, -2.2])
+    assert torch.autograd.grad(loss.mean(), new)[0].tolist() == pytest.approx([-1.1, -1.1])
+    assert losses.gspo(new, sampler, 2.0).tolist() == pytest.approx([-2.0008] * 2)
+
+
+def test_the_decoupled_objective_weighs_by_the_samplers_gap_and_clips_against_the_old_policy():
+    new, old, sampler = logs(0.33, 0.6), logs(0.3, 0.4), logs(0.2, 0.05)  # weights of 1.5 and 8, ratios of 1.1 and 1.5
+    assert losses.decoupled(new, sampler, old, 1.0).tolist() == pytest.approx([-1.5 * 1.1, -2 * 1.2])
+
+
+def test_the_kl_estimates_average_to_the_divergence():
+    policy, reference = logs(0.5, 0.5), logs(0.25, 0.75)
+    assert losses.kl(policy, reference)[0].item() == pytest.approx(0.5 + math.log(2) - 1)
+    assert losses.kl(policy, reference).mean().item() == pytest.approx(0.5 * math.log(2) + 0.5 * math.log(2 / 3))
+
+
+def test_schedules():
+    def rates(**changes):
+        return [learning_rate(step, settings_with(steps=6, learning_rate=8, **changes)) for step in range(1, 7)]
+
+    assert rates() == [8] * 6
+    assert rates(warmup_steps=2, schedule="linear") == [4, 8, 8, 6, 4, 2]
+    assert rates(warmup_steps=3, schedule="cosine") == pytest.approx([8 / 3, 16 / 3, 8, 8, 6, 2])
+
+
+def log_probs(model, sequence):
+    ids = torch.tensor(sequence.ids, dtype=torch.long)
+    every = (model(ids[None]).logits[0, :-1] / TEMPERATURE).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    return every[torch.tensor(sequence.mask[1:])]
+
+
+def gradient_of(model, loss):
+    return flat(torch.autograd.grad(loss, list(model.parameters())))
+
+
+@pytest.mark.parametrize("budget", [8, 4096])
+@pytest.mark.parametrize("average", ["tokens", "samples", "constant"])
+def test_the_step_averages_as_asked_with_a_kl_term_on_every_sample(average, budget):
+    groups, model, reference = make_groups(LENGTHS["short"]), make_model(), make_model(spread=0.1)
+    options = {"average": average, "kl": 0.3, "advantage": "rloo"}
+    samples, terms, divergences, clipped = [pair for g in batch_of(groups, **options).groups for pair in g], [], [], 0
+    assert len(samples) == 15
+    for sequence, advantage in samples:
+        new = log_probs(model, sequence)
+        ratio, back = (new - torch.tensor(sequence.log_probs)).exp(), (log_probs(reference, sequence) - new).exp()
+        divergences.append(back - back.log() - 1)
+        clipped += int((ratio > 1.2 if advantage > 0 else ratio < 0.8).sum()) * (advantage != 0)
+        terms.append(
+            -advantage * (ratio.clamp(max=1.2) if advantage > 0 else ratio.clamp(min=0.8)) + 0.3 * divergences[-1]
+        )
+    expected = {
+        "tokens": torch.cat(terms).mean(),
+        "samples": torch.stack([term.mean() for term in terms]).mean(),
+        "constant": torch.cat(terms).sum() / (15 * 10),
+    }[average]
+    learner = make_learner(make_model(), budget)
+    frozen = Policy(reference, learner.policy._rollout, budget)
+    (_, metrics), [gradient] = gradients_of(learner, groups, reference=frozen.evaluate, **options)
+    assert distance(gradient, gradient_of(model, expected)) < 1e-4
+    wanted = [expected.item(), torch.cat(divergences).mean().item(), clipped / len(torch.cat(terms))]
+    assert [metrics[key] for key in ("loss", "kl", "clip_fraction")] == pytest.approx(wanted, rel=1e-4) and clipped
+
+
+def test_several_optimizer_steps_weigh_tokens_alike_and_clip_against_the_steps_start():
+    groups, model, learner = make_groups(LENGTHS["short"]), make_model(), make_learner(make_model())
+    (_, metrics), gradients = gradients_of(
+        learner, groups, loss="decoupled", minibatches=2, passes=2, max_grad_norm=0.5
+    )
+    batch, old, optimizer = (
+        batch_of(groups),
+        copy.deepcopy(model),
+        torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0),
+    )
+    for found, part in zip(gradients, [batch.groups[0::2], batch.groups[1::2]] * 2, strict=True):
+        for sequence, advantage in (pair for group in part for pair in group):
+            before = log_probs(old, sequence).detach()
+            ratio, weight = (
+                (log_probs(model, sequence) - before).exp(),
+                (before - torch.tensor(sequence.log_probs)).exp(),
+            )
+            bounded = ratio.clamp(max=1.2) if advantage > 0 else ratio.clamp(min=0.8)
+            (-(weight.clamp(max=2) * advantage * bounded).sum() / (batch.tokens / 2)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        assert distance(found, flat(parameter.grad for parameter in model.parameters())) < 2e-2
+        optimizer.step()
+        optimizer.zero_grad()
+    assert metrics["updates/made"] == 4 and metrics["clip_fraction"] > 0 and metrics["grad_norm"] > 0.5
+
+
+def test_a_truncated_reply_is_in_the_baseline_and_not_in_the_loss():
+    batch = batch_of(make_groups([1, 2, 9], [[0.0, 0.0, 3.0]]), advantage="dr_grpo", mask_truncated=True)
+    assert ([advantage for _, advantage in batch.groups[0]], batch.samples, batch.tokens) == ([-1, -1], 2, 3)
+
+
+def test_dynamic_sampling_drops_uniform_groups_up_to_its_limit_and_never_failed_ones():
+    groups = make_groups(LENGTHS["short"], REWARDS * 3)
+    assert [to_drop(groups, settings_with(max_dropped=most)) for most in (0, 2, 9)] == [[], [1, 6], [1, 6, 11]]
+
+
+def test_a_users_own_take_the_same_door(tmp_path):
+    code = """
+        def best_only(rewards):
+            return [float(reward == max(rewards)) for reward in rewards]
+
+        def reinforce(log_probs, advantage, scale):
+            return -scale * advantage * log_probs
+
+        def not_a_number(rewards):
+            return [float("nan") if len(rewards) > 2 else 0] * len(rewards)
+
+        def one_number(log_probs):
+            return log_probs.mean()
+    """
+    file = write_code(tmp_path / "mine.py", code)
+    options = {"advantage": f"{file}:best_only", "loss": f"{file}:reinforce", "loss_kwargs": {"scale": 3}}
+    groups = make_groups([1, 2], [[0.0, 1.0]])
+    [[(best, _)]] = batch_of(groups, **options).groups
+    found = update(make_learner(make_model()), groups, **options).metrics["loss"]
+    assert found == pytest.approx(-log_probs(make_model(), best).sum().item(), rel=1e-4)
+    with pytest.raises(RunError, match="not one finite number each"):
+        Advantage(settings_with(advantage=f"{file}:not_a_number"))([1, 2, 3])
+    for changes, message in [
+        ({"loss": f"{file}:one_number"}, "the shape of log_probs"),
+        ({"loss": "gpso"}, "not one of clipped, gspo, decoupled"),
+        ({"loss_kwargs": {"clip": 0.1}}, "unexpected keyword argument 'clip'"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            Loss(settings_with(**changes))

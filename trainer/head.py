@@ -1,0 +1,59 @@
+"""From a model's last hidden states to log-probabilities, a few positions at a time.
+
+A long response's logits would outweigh the model. So each chunk's are dropped at once, and made again for the gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from infra.models.distribution import adjusted_logits, log_probs_of, truncated
+from infra.settings.schema import RolloutSettings
+
+CHUNK_LOGITS = 2**25
+
+
+def logits_of(model: Any, hidden: Tensor) -> Tensor:
+    """With the scaling and capping that some architectures add. `Policy` checks that this is all that they do."""
+    config = model.config.get_text_config()
+    logits: Tensor = model.get_output_embeddings()(hidden)
+    if (scale := (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)) != 1:
+        logits = logits * scale
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
+def chunked_log_probs(
+    head: Callable[[Tensor], Tensor],
+    states: Tensor,
+    vocabulary: int,
+    rows: NDArray[np.intp],
+    tokens: NDArray[np.int32],
+    histories: Sequence[Sequence[int]],
+    rollout: RolloutSettings,
+) -> tuple[Tensor, Tensor]:
+    """The log-probability of `tokens[i]` after `states[rows[i]]`, and the entropy there, which has no gradient."""
+
+    def chunk(start: int, some: Tensor, own_rows: Tensor, own_tokens: Tensor) -> tuple[Tensor, Tensor]:
+        logits = adjusted_logits(head(some), histories[start : start + len(some)], rollout)
+        with torch.no_grad():
+            entropy = torch.special.entr(truncated(logits, rollout).softmax(-1)).sum(-1)[own_rows]
+        return log_probs_of(logits, own_rows, own_tokens, rollout), entropy
+
+    size, order, results = max(1, CHUNK_LOGITS // vocabulary), np.argsort(rows, kind="stable"), []
+    seams = np.searchsorted(rows[order], range(size, len(states), size))
+    for number, (some, own) in enumerate(zip(states.split(size), np.split(order, seams), strict=True)):
+        own_rows, own_tokens = (
+            torch.tensor(a, dtype=torch.long, device=states.device) for a in (rows[own] % size, tokens[own])
+        )
+        arguments = number * size, some, own_rows, own_tokens
+        results.append(checkpoint(chunk, *arguments, use_reentrant=False) if len(states) > size else chunk(*arguments))
+    back = torch.tensor(np.argsort(order), device=states.device)
+    log_probs, entropies = (torch.cat(column)[back] for column in zip(*results, strict=True))
+    return log_probs, entropies
