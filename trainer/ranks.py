@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -68,7 +69,8 @@ class Ranks:
         """DDP. Its hooks do not survive a move of the weights, so drop the wrapper before, and make another."""
         if self.count == 1:
             return module
-        wrapper: nn.Module = self._accelerator.prepare_model(module)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about an argument of accelerate's
+            wrapper: nn.Module = self._accelerator.prepare_model(module)
         self._accelerator._models.clear()
         return wrapper
 

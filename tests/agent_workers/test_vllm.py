@@ -13,8 +13,18 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(2400)]
 
 def quickstart(commands, *overrides):
     commands.run("init", "q")
+    short_blocks = "rollout.args=--block-size=32"  # so that the prefix cache has these short prompts
     command = f"rollout.command={json.dumps(peer_command('TEST_VLLM'))}"
-    return "run", "q/config.yaml", "output=out", "rollout.backend=vllm", "rollout.devices=cpu", command, *overrides
+    return (
+        "run",
+        "q/config.yaml",
+        "output=out",
+        "rollout.backend=vllm",
+        "rollout.devices=cpu",
+        command,
+        short_blocks,
+        *overrides,
+    )
 
 
 def test_the_quickstart_learns_while_one_of_two_replicas_is_killed(commands, tmp_path, real_model):

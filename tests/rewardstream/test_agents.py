@@ -31,7 +31,9 @@ def save_untrained_agent(folder):
     )
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=0, bos_token_id=None, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer), eos_token_id=0, bos_token_id=None, initializer_range=0.1, **sizes
+    )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
@@ -62,7 +64,7 @@ def test_it_learns_to_call_a_tool_and_to_answer_with_what_only_the_tool_knows(co
         save_untrained_agent(tmp_path / "model"),
         data={"train": "asks.jsonl"},
         agents={"loop": "task.py:loop"},
-        rollout={"group_size": 64, "max_new_tokens": 2, "batch_size": 256},
+        rollout={"group_size": 64, "max_new_tokens": 2, "batch_size": 256, "stop": "</tool_call>"},
         rewards={"told": "task.py:told", "asked": "task.py:asked"},
         trainer={"steps": 80, "groups_per_step": 2, "learning_rate": 0.001},
     )

@@ -146,7 +146,8 @@ def test_dynamic_sampling_evaluation_trackers_and_the_archive(commands, tmp_path
             row = samples[0].extra["row"]
             if row == 5:
                 return [1.0, float("nan"), float("inf"), 0.0]
-            return [float(row % 3 > 0 and place < abs(row) % 4 + (row > 0 and row % 4 == 0)) for place in range(len(samples))]
+            passing = 0 if row % 3 == 0 else -row if row < 0 else 1
+            return [float(place < passing) for place in range(len(samples))]
     """
     write_code(tmp_path / "mixed.py", code)
     write_project(tmp_path, tiny_model, rewards={"mixed": "mixed.py:mixed"})

@@ -22,7 +22,7 @@ from trainer.state import ModelState
 SCENARIOS = {
     "plain": (make_groups(LENGTHS["long"]), {}),
     "small micro-batches": (make_groups(LENGTHS["long"]), {"micro_batch_tokens": 100, "gradient_checkpointing": True}),
-    "one rank has nothing": (make_groups([3, 9], [[0.0, 1.0]]), {"mask_truncated": True}),
+    "one rank has nothing": (make_groups([30, 90], [[0.0, 1.0]]), {"mask_truncated": True}),
     "kl and minibatches": (make_groups(LENGTHS["short"]), {"kl": 0.5, "minibatches": 2, "loss": "decoupled"}),
     "adapter": (make_groups(LENGTHS["short"]), {"kl": 0.5, "lora": {"rank": 4}, "gradient_checkpointing": True}),
 }

@@ -55,7 +55,7 @@ def compare(folder, parallel, name, model, tmp_path, tolerance):
     for found, expected in zip(two["gradients"], one["gradients"], strict=True):
         assert distance(found, expected) < tolerance
     for key in ("loss", "grad_norm", "entropy", "kl", "log_prob_gap"):
-        assert two["metrics"].get(key) == pytest.approx(one["metrics"].get(key), rel=tolerance, abs=1e-6)
+        assert two["metrics"].get(key, 0) == pytest.approx(one["metrics"].get(key, 0), rel=tolerance, abs=1e-6)
     return own, one, two
 
 
