@@ -15,6 +15,7 @@ from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.streams.consume import Handler, consume
 from infra.streams.consumer import Consumer, Entry, Output
+from infra.streams.heartbeat import GENERATING, Report, beat
 from infra.streams.keys import AGENTS
 from infra.streams.outages import Outages
 from infra.tasks import compute, race, together
@@ -33,6 +34,7 @@ class AgentWorker:
         self._publications = Publications(config, broker)
         self._slots = asyncio.Semaphore(config.rollout.concurrency)
         self._left_to_evaluate, self._evaluation_size = 0, 1
+        self._finished = self._failed = 0
 
     async def start(self) -> None:
         """Loads the model, unless servers have it."""
@@ -52,7 +54,9 @@ class AgentWorker:
     async def serve(self, stop: asyncio.Event) -> None:
         handler = Handler(self._room, self._decode, self._generate, self._give_up)
         beside = self._backend.serve(), self._rollouts.serve(), self._publications.follow(), self._outages.announce()
-        await race(consume(self._consumer, handler, stop), *beside)
+        identity = Report(name=self._consumer.name, stage=GENERATING)
+        beating = beat(self._broker, identity, lambda: self._consumer.meter.totals(self._finished, self._failed))
+        await race(consume(self._consumer, handler, stop), *beside, beating)
 
     def _room(self, held: int) -> int:
         """No more than this worker's share of what is admitted, so that the others have work too."""
@@ -89,4 +93,5 @@ class AgentWorker:
         return [self._output(Trajectory.failed(sample, reason)) for sample in tickets]
 
     def _output(self, trajectory: Trajectory) -> Output:
+        self._finished, self._failed = self._finished + 1, self._failed + (trajectory.status == "failed")
         return Output(self._broker.keys.trajectories, encode(trajectory), part=trajectory.ticket.index)

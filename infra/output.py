@@ -21,11 +21,20 @@ class OutputFolder:
         self.archive = root / "archive"
         self.failures = root / "failures"
         self.tensorboard = root / "tensorboard"
+        self.offline = root / "offline"
         self.redis = root / "redis"
 
     def results(self) -> list[Path]:
         """All that the trainer writes, apart from the record."""
-        reports = [self.metrics, self.shadow, self.evaluations, self.archive, self.failures, self.tensorboard]
+        reports = [
+            self.metrics,
+            self.shadow,
+            self.evaluations,
+            self.archive,
+            self.failures,
+            self.tensorboard,
+            self.offline,
+        ]
         return [*reports, self.final, self.journal, self.checkpoints, self.weights]
 
     def evaluation(self, step: int) -> Path:

@@ -6,7 +6,7 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
@@ -23,17 +23,20 @@ async def spawn(command: Sequence[str], **options: Any) -> asyncio.subprocess.Pr
 
     On Linux the kernel kills it when the calling thread ends, also by SIGKILL.
     """
-    parent = os.getpid()
+    options |= {"stdin": asyncio.subprocess.DEVNULL, "start_new_session": True, "preexec_fn": die_with(os.getpid())}
+    return await asyncio.create_subprocess_exec(*command, **options)
 
-    def die_with_parent() -> None:
+
+def die_with(parent: int) -> Callable[[], None]:
+    """What a child is to call first."""
+
+    def arrange() -> None:
         if _prctl is not None:
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
 
-    return await asyncio.create_subprocess_exec(
-        *command, stdin=asyncio.subprocess.DEVNULL, start_new_session=True, preexec_fn=die_with_parent, **options
-    )
+    return arrange
 
 
 def kill_group(process: asyncio.subprocess.Process) -> None:

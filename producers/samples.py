@@ -28,6 +28,15 @@ def read_samples(path: Path) -> Iterator[tuple[Any, Sample]]:
         )
 
 
+def read_archive(path: Path) -> Iterator[tuple[dict[str, Any], Sample]]:
+    """Each sample of a run's archive, with its `id`, `group`, `step` and the reward that it had `before`."""
+    for place, values in read_file(path, ["response"]):
+        if not {"archive_format", "id", "group", "step", "score"} <= values.keys():
+            raise InputError(f"{place} is not a row of a run's archive")
+        origin = {name: values[name] for name in ("id", "group", "step")}
+        yield origin | {"before": values["score"]["reward"]}, _archived(Record(place, values))
+
+
 def check_sample(place: str, sample: Sample) -> None:
     """Raises InputError unless a program's sample can be sent."""
     if not isinstance(sample, Sample):

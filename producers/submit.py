@@ -5,7 +5,7 @@ import itertools
 import secrets
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -64,13 +64,15 @@ class Submitter:
         """The reply stream would expire by itself, so this does not wait for a Redis that is away."""
         await race(self._broker.call("DEL", self._replies), asyncio.sleep(0.5))
 
-    async def score(self, samples: Iterable[tuple[T, Sample]]) -> AsyncIterator[tuple[T, Score]]:
+    async def score(
+        self, samples: Iterable[tuple[T, Sample]], group_of: Callable[[T], object] = lambda label: None
+    ) -> AsyncIterator[tuple[T, Score]]:
         """Yield each sample's score with the caller's label for it, in order.
 
-        Neighbours with the same prompt are a group. When this call has had no score for `patience` seconds, and
-        the pools have made no headway either, all that it has left is `failed`.
+        Neighbours with the same prompt and the same `group_of` their label are a group. When this call has had no
+        score for `patience` seconds, and the pools have made no headway either, all that it has left is `failed`.
         """
-        caller, groups = _Caller(), _groups(samples)
+        caller, groups = _Caller(), _groups(samples, group_of)
         sent: deque[tuple[T, _Request]] = deque()
         group = next(groups, None)
         try:
@@ -174,11 +176,12 @@ class Submitter:
             self._want_room.popleft().news.set()
 
 
-def _groups(samples: Iterable[tuple[T, Sample]]) -> Iterator[list[tuple[T, Sample]]]:
+def _groups(samples: Iterable[tuple[T, Sample]], group_of: Callable[[T], object]) -> Iterator[list[tuple[T, Sample]]]:
     group: list[tuple[T, Sample]] = []
     for labelled in samples:
         prompt = labelled[1].prompt
-        if group and (not prompt or prompt != group[0][1].prompt or len(group) == MAX_GROUP_SIZE):
+        belongs = group and prompt and (prompt, group_of(labelled[0])) == (group[0][1].prompt, group_of(group[0][0]))
+        if group and (not belongs or len(group) == MAX_GROUP_SIZE):
             yield group
             group = []
         group.append(labelled)

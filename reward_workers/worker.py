@@ -18,6 +18,7 @@ from infra.settings.pools import Pool
 from infra.streams.broker import Broker
 from infra.streams.consume import Handler, consume
 from infra.streams.consumer import Consumer, Entry, Member, Output
+from infra.streams.heartbeat import SCORING, Report, Totals, beat
 from infra.streams.keys import pool_group
 from infra.streams.outages import Outages
 from infra.streams.turns import TurnTaker, scoring_turn
@@ -40,7 +41,7 @@ class RewardWorker:
         self._consumer = Consumer(broker, broker.keys.trajectories, pool_group(pool))
         self._gathered = Consumer(broker, broker.keys.groups(pool.name), pool_group(pool))
         self._group_size = 1
-        self.finished = 0
+        self.finished = self._failed = 0
 
     async def start(self) -> None:
         """Raises InputError if a reward cannot be loaded."""
@@ -56,10 +57,18 @@ class RewardWorker:
             handler = Handler(self._room_for_groups, decode_members, self._score_groups, self._give_up_group)
             handlers.append(consume(self._gathered, handler, stop))
         beside = [self._scorer.serve(), self._outages.announce(), *([self._turns.serve()] if self._turns else [])]
-        await race(together(*handlers), *beside)
+        identity = Report(
+            name=self._consumer.name, stage=SCORING, pool=self._pool.name, fingerprint=self._scorer.fingerprint
+        )
+        await race(together(*handlers), *beside, beat(self._broker, identity, self._totals))
 
     async def close(self) -> None:
         await self._scorer.close()
+
+    def _totals(self) -> Totals:
+        """Where groups are scored, single samples are only passed on."""
+        each = (consumer.meter.totals(self.finished, self._failed) for consumer in (self._consumer, self._gathered))
+        return max(each, key=lambda totals: totals.busy)
 
     def _room(self, held: int) -> int:
         capacity = self._scorer.capacity
@@ -119,7 +128,7 @@ class RewardWorker:
 
     def _output(self, score: Score, part: int = -1) -> Output:
         keys, ticket = self._broker.keys, score.ticket
-        self.finished += 1
+        self.finished, self._failed = self.finished + 1, self._failed + (score.status == "failed")
         return Output(keys.reply(ticket.reply) if ticket.kind == "client" else keys.scores, encode(score), part)
 
 

@@ -13,6 +13,7 @@ from infra.errors import InputError
 from infra.messages.types import DEFAULT_POOL
 from infra.settings.config import Config
 from infra.streams.broker import Broker
+from infra.streams.heartbeat import PRODUCING, Report, beat, worker_name
 from infra.streams.progress import wait_until_done
 from infra.tasks import Stop, compute, race, together
 from reward_workers.builtins import NEED_GROUND_TRUTH
@@ -44,7 +45,8 @@ async def run_producer(config: Config, stop: asyncio.Event) -> None:
         producer = await compute(make_producer, config)
         await broker.create_groups(broker.keys.training_groups(config.pools))
         announce_ready()
-        await race(producer.serve(broker), _until_done(config, broker))
+        beating = beat(broker, Report(name=worker_name(), stage=PRODUCING))
+        await race(producer.serve(broker), _until_done(config, broker), beating)
 
     async with _connect(config) as broker:
         await race(serve(), stop.wait())
@@ -111,10 +113,17 @@ async def run_trainer(config: Config, stop: Stop, *, fresh: bool) -> int:
     os.environ.update(device_environment(devices, 0, len(devices)))
     if is_follower():
         return follow()
+
+    async def on_checkpoint(step: int) -> None:
+        if config.trainer.eval_checkpoints:
+            from rewardstream.offline.commands import queue_evaluation
+
+            await queue_evaluation(config, step)
+
     async with _connect(config) as broker, assembled(len(devices)) as team:
         if "WORLD_SIZE" in os.environ:  # the others must find us, also if there is nothing left to do
             await race(team.join(), team.failure(), stop.wait())
-        await train(config, broker, team, stop, fresh=fresh)
+        await train(config, broker, team, stop, on_checkpoint, fresh=fresh)
     return 0
 
 

@@ -80,7 +80,7 @@ class ScoreJob:
                     "Leave out --reward, --timeout, --workers and --debug, or the URL"
                 )
             return config
-        config = for_scoring_only(config, _named(self.uses) or None)
+        config = for_scoring_only(config, named_rewards(self.uses) or None)
         timeout = {"timeout": self.timeout} if self.timeout else {}
         workers = {"workers": self.workers} if self.workers else {}
         rewards = {name: reward.model_copy(update=timeout) for name, reward in config.rewards.items()}
@@ -115,7 +115,7 @@ class ScoreJob:
             raise InputError(f"--out: cannot write {self.out}: {error.strerror}") from error
 
 
-def _named(uses: Sequence[str]) -> dict[str, RewardSettings]:
+def named_rewards(uses: Sequence[str]) -> dict[str, RewardSettings]:
     """A reward is named after its function, or in full where that would not tell it from another."""
     if repeated := [use for use, count in Counter(uses).items() if count > 1]:
         raise InputError(f"--reward {repeated[0]} is repeated")

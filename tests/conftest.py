@@ -87,3 +87,10 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_model():
     return downloaded(REAL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def installed_program(tmp_path_factory):
+    from tests.support.wheel import install_wheel
+
+    return install_wheel(tmp_path_factory.mktemp("wheel"))

@@ -10,15 +10,20 @@ from infra.errors import InputError
 from infra.settings.schema import LoraSettings
 
 
+def adapter_config(settings: LoraSettings) -> Any:
+    from peft import LoraConfig
+
+    options: dict[str, Any] = {"r": settings.rank, "lora_alpha": settings.alpha, "task_type": "CAUSAL_LM"}
+    return LoraConfig(**options, target_modules=settings.modules or "all-linear")
+
+
 def add_adapter(model: Any, settings: LoraSettings, seed: int) -> None:
     """Freezes the other weights. The adapter starts out the same for one seed, so the journal can be replayed."""
-    from peft import LoraConfig, inject_adapter_in_model
+    from peft import inject_adapter_in_model
 
-    modules: Any = settings.modules or "all-linear"
-    options: dict[str, Any] = {"r": settings.rank, "lora_alpha": settings.alpha, "task_type": "CAUSAL_LM"}
     torch.manual_seed(seed)
     try:
-        inject_adapter_in_model(LoraConfig(**options, target_modules=modules), model)
+        inject_adapter_in_model(adapter_config(settings), model)
     except ValueError as error:
         raise InputError(f"trainer.lora.modules: {error}") from error
     model.peft_config["default"].base_model_name_or_path = model.name_or_path

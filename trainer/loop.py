@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -13,6 +14,7 @@ from infra.output import OutputFolder, commit, remove, start_draft
 from infra.settings.config import Config
 from infra.streams.agreement import publish_settings
 from infra.streams.broker import Broker
+from infra.streams.heartbeat import TRAINING, Report, Totals, beat, worker_name
 from infra.streams.keys import TRAINER
 from infra.streams.turns import TRAIN, give_turn
 from infra.tasks import Stop, compute, race, together
@@ -32,7 +34,7 @@ from trainer.schedule import admit_until, is_evaluated, to_drop
 from trainer.setup import Setup
 from trainer.shadows import Shadows
 from trainer.team import Team
-from trainer.times import Times
+from trainer.times import Times, with_step
 from trainer.trackers import Trackers
 from trainer.turns import lend_device
 
@@ -40,8 +42,12 @@ log = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 2.0
 
+OnCheckpoint = Callable[[int], Awaitable[None]]
 
-async def train(config: Config, broker: Broker, team: Team, stop: Stop, *, fresh: bool = False) -> None:
+
+async def train(
+    config: Config, broker: Broker, team: Team, stop: Stop, on_checkpoint: OnCheckpoint, *, fresh: bool = False
+) -> None:
     """Train to `trainer.steps`, from where the output folder left off. It is safe to end this at any moment.
 
     On a `stop` that is not urgent, it first finishes its step and saves a checkpoint.
@@ -55,7 +61,8 @@ async def train(config: Config, broker: Broker, team: Team, stop: Stop, *, fresh
                 delete_results(OutputFolder(config.output))
                 await lease.empty_redis(config.pools)
             trainer = _Trainer(config, broker, lease, await open_record(config, broker), team, stop)
-            await race(trainer.run(), lease.keep())
+            identity = Report(name=worker_name(), stage=TRAINING, ranks=int(os.environ.get("WORLD_SIZE", 1)))
+            await race(trainer.run(on_checkpoint), lease.keep(), beat(broker, identity, lambda: trainer.totals))
 
     async def until_it_must_end() -> None:
         await stop.wait()
@@ -80,10 +87,10 @@ class _Trainer:
         self._step, self._position, self._weights = self._saves.newest.step, self._saves.newest.position, ""
         if (last := self._journal.last_step()) > self._step:
             self._step, self._position = last, self._journal.read(last, self._settings).position
-        self.has_caught_up = False
+        self.has_caught_up, self.totals = False, Totals()
 
-    async def run(self) -> None:
-        broker, keys = self._broker, self._broker.keys
+    async def run(self, on_checkpoint: OnCheckpoint) -> None:
+        broker, keys, self._on_checkpoint = self._broker, self._broker.keys, on_checkpoint
         self._record.save(self._output)
         await broker.create_groups(keys.training_groups(self._config.pools))
         await broker.call("HSET", keys.state, "id", self._record.id)
@@ -158,7 +165,8 @@ class _Trainer:
         if step % self._settings.checkpoint_every == 0:
             with times.of("checkpoint"):
                 await self._save(line | times.line())
-        await self._report(line | times.line())
+        await self._report(line := line | times.line())
+        self.totals = with_step(self.totals, sum(map(len, page.groups)), line)
 
     async def _next_page(self, step: int) -> Page:
         """The next B groups in order, and one more for each that dynamic sampling drops."""
@@ -260,6 +268,7 @@ class _Trainer:
         saved = Saved(step=self._step, seed=self._config.seed, position=self._position, line=line)
         await self._saves.save(saved, lambda folder: self._team.call("save_checkpoint", folder))
         self._journal.forget_through(self._step)
+        await self._on_checkpoint(self._step)
 
     async def _save_final(self) -> None:
         await self._save()

@@ -65,3 +65,11 @@ def delete_results(output: OutputFolder) -> None:
     check_is_ours(output)
     for path in (*output.results(), output.record):
         remove(path)
+
+
+def recorded_id(output: OutputFolder) -> str:
+    """Empty while the folder has no run."""
+    try:
+        return Record.model_validate_json(output.record.read_bytes()).id
+    except (FileNotFoundError, ValidationError):
+        return ""

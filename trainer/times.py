@@ -2,7 +2,9 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+from infra.streams.heartbeat import Totals
 
 
 class Times:
@@ -18,3 +20,10 @@ class Times:
 
     def line(self) -> dict[str, float]:
         return {"time/step": time.monotonic() - self._began} | {f"time/{k}": v for k, v in self._parts.items()}
+
+
+def with_step(totals: Totals, samples: int, line: Mapping[str, float]) -> Totals:
+    """For `status`, the trainer is busy whenever it does not wait."""
+    busy = line["time/step"] - line["time/wait"]
+    step = Totals(samples, int(line["updates/skipped"]), busy, full=busy, entries=1, held=busy)
+    return Totals._make(before + more for before, more in zip(totals, step, strict=True))

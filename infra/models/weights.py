@@ -1,5 +1,6 @@
 """Handing weights from the trainer to samplers, as safetensors in a folder that they share."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,12 @@ def save_adapter(tensors: dict[str, torch.Tensor], config: Any, folder: Path) ->
 @torch.no_grad()
 def load_weights(model: torch.nn.Module, folder: Path) -> None:
     """Raises FileNotFoundError before it changes anything. Once open, the file may be deleted without harm."""
-    with safe_open(folder / FILE_NAME, framework="pt") as file:
+    with contextlib.ExitStack() as stack:
+        paths = sorted(folder.glob("model-*.safetensors")) or [folder / FILE_NAME]  # a checkpoint has one for each rank
+        files = [stack.enter_context(safe_open(path, framework="pt")) for path in paths]
+        homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
         for name, parameter in model.named_parameters():
-            parameter.copy_(file.get_tensor(name))
+            parameter.copy_(homes[name].get_tensor(name))
 
 
 @torch.no_grad()

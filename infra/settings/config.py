@@ -18,6 +18,8 @@ class Config:
         self.run, self.seed, self.redis = settings.run, settings.seed, settings.redis
         self.rollout, self.scoring = settings.rollout, settings.scoring
         self.pools = pools_of(settings)
+        if settings.trainer and settings.trainer.eval_checkpoints and settings.data and not settings.data.eval:
+            raise InputError("trainer.eval_checkpoints: there is nothing to evaluate on. Add data.eval")
         self.agents = agents_of(settings)
         self.mode = choose_mode(settings, self.pools)
         self.output = settings.output or path.absolute().parent / "runs" / settings.run

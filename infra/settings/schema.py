@@ -242,6 +242,7 @@ class TrainerSettings(Section):
 
     eval_every: Integer | None = Field(default=None, ge=1)
     eval_samples: Integer = Field(default=1, ge=1, le=MAX_GROUP_SIZE)
+    eval_checkpoints: bool = False
     pass_mark: Number = 1.0
     checkpoint_every: Integer = Field(default=50, ge=1)
     keep_checkpoints: Integer = Field(default=3, ge=1)

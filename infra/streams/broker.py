@@ -9,18 +9,20 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+import redis.asyncio
 from redis import exceptions
-from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from infra.errors import InputError
 from infra.messages.codec import Fields
+from infra.streams.address import Address
 from infra.streams.keys import Keys
 
 log = logging.getLogger(__name__)
 
 _OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.OutOfMemoryError, exceptions.ReadOnlyError)
+_CLUSTER_OUTAGES = (exceptions.ClusterError, exceptions.TryAgainError, exceptions.RedisClusterException)
 _FIRST_DELAY, _LONGEST_DELAY = 0.05, 1.0
 _OUTAGE_REPLIES = ("MISCONF", "BUSY ")  # it cannot write to its disk; a script is running
 
@@ -36,16 +38,13 @@ class Broker:
         self._outage_logged = False
         self.last_outage = -float("inf")
         """The monotonic time at which a call last failed."""
-        try:
-            self._redis = Redis.from_url(url, protocol=2, socket_timeout=30, retry=Retry(NoBackoff(), 0))
-            self._redis.connection_pool.make_connection()  # only this checks the options in the URL
-        except (TypeError, ValueError) as error:
-            raise InputError("redis.url is not a URL such as redis://HOST:PORT/0 or unix:///PATH") from error
+        address = Address.parse(url)
+        self._redis = address.connect(redis.asyncio, protocol=2, socket_timeout=30, retry=Retry(NoBackoff(), 0))
         self._redis.response_callbacks.clear()
-        options = self._redis.connection_pool.connection_kwargs
-        self.address = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
+        self._is_cluster = address.kind == "cluster"
+        self.address = str(address)
         """The server, without its password."""
-        self._longest_block = options["socket_timeout"] / 2
+        self._longest_block = float(address.options.get("socket_timeout", 30)) / 2
 
     async def __aenter__(self) -> "Broker":
         return self
@@ -58,12 +57,20 @@ class Broker:
         while True:
             try:
                 reply = await self._send(command)
-            except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
-                raise InputError(f"Redis at {self.address} refused the user or password of redis.url") from error
-            except exceptions.RedisError as error:
+            except exceptions.NoPermissionError as error:
+                raise InputError(
+                    f"Redis at {self.address} does not let the user of redis.url do this: {error}"
+                ) from error
+            except (exceptions.RedisError, exceptions.RedisClusterException) as error:
+                if any(isinstance(cause, exceptions.AuthenticationError) for cause in (error, error.__cause__)):
+                    raise InputError(f"Redis at {self.address} refused the user or password of redis.url") from error
+                if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                    raise InputError(f"redis.url: {error} Name its authority with ?ssl_ca_certs=FILE") from error
+                if isinstance(error, exceptions.AskError) and not self._is_cluster:
+                    raise InputError(f"Redis at {self.address} is part of a Cluster. Use redis+cluster://") from error
                 if "DB index" in str(error):
                     raise InputError(f"redis.url: Redis at {self.address} has no database of that number") from error
-                if not isinstance(error, _OUTAGES) and not str(error).startswith(_OUTAGE_REPLIES):
+                if not isinstance(error, (*_OUTAGES, *_CLUSTER_OUTAGES)) and not str(error).startswith(_OUTAGE_REPLIES):
                     raise
                 if delay == _LONGEST_DELAY and not self._outage_logged:
                     self._outage_logged = True
@@ -84,7 +91,11 @@ class Broker:
         assert task is not None
         cancellations = task.cancelling()
         try:
-            return await self._redis.execute_command(*command)
+            if not self._is_cluster:
+                return await self._redis.execute_command(*command)
+            # All of a run's keys are in one slot, so no command needs to be searched for its keys.
+            node = (await self._redis.initialize()).get_node_from_key(self.keys.state)
+            return await self._redis.execute_command(*command, target_nodes=node)
         finally:
             if task.cancelling() > cancellations:
                 raise asyncio.CancelledError

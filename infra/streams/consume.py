@@ -60,6 +60,7 @@ class _Loop(Generic[T]):
             room = self._handler.room(len(consumer.held))
             # After an outage every lease looks expired, so the living get time to renew theirs.
             wait = max(next_search, consumer.broker.last_outage + 1 + consumer.interval) - time.monotonic()
+            consumer.meter.set_full(room <= 0)
             if room <= 0:
                 await consumer.wait_for_fewer()
             elif wait > 0:

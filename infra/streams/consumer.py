@@ -3,9 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
-import secrets
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +12,9 @@ from redis.exceptions import ResponseError
 from infra.messages.codec import Fields
 from infra.settings.pools import Pool
 from infra.streams.broker import Broker, as_dict, counted, entries_of
+from infra.streams.heartbeat import worker_name
 from infra.streams.keys import AGENTS, SHADOW, pool_group
+from infra.streams.meter import Meter
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +61,9 @@ class Consumer:
     def __init__(self, broker: Broker, stream: str, group: str, *, sole: bool = False) -> None:
         """The `sole` consumer of a group takes over at once whatever is pending, and blames no entry for it."""
         self.broker, self.stream, self.group, self.sole = broker, stream, group, sole
-        self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
-        self.held: set[bytes] = set()
+        self.name = worker_name()
+        self.meter = Meter()
+        self.held = self.meter.held.keys()
         # Renewals and searches come a sixth of a lease apart, and an entry expires after two thirds.
         # So three renewals in a row may be late, and a dead worker's entries move on within one lease.
         self.interval = broker.lease / 6
@@ -132,7 +132,7 @@ class Consumer:
                 await self._in_group(self.broker.script("release", [self.stream], args))
 
     def _hold(self, entries: list[Entry]) -> list[Entry]:
-        self.held.update(entry.id for entry in entries)
+        self.meter.take(entry.id for entry in entries)
         return entries
 
     async def _flush(self) -> None:
@@ -149,7 +149,7 @@ class Consumer:
             keys = list(places)
             settled = await self._in_group(self.broker.script("finish", keys, args))
             del self._outbox[: len(batch)]
-            self.held.difference_update((entry_id for entry_id, *_ in batch) if settled is None else settled)
+            self.meter.let_go((entry_id for entry_id, *_ in batch) if settled is None else settled)
             self._let_go.set()
 
     async def _in_group(self, call: Any) -> Any:

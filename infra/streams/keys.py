@@ -25,6 +25,7 @@ class Keys:
         self.progress = self._prefix + "progress"
         self.state = self._prefix + "state"
         self.fingerprints = self._prefix + "fingerprints"
+        self.workers = self._prefix + "workers"
         self.lease = self._prefix + "lease"
         self.turns = self._prefix + "turns"
         self.holders = self._prefix + "holders"

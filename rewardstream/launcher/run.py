@@ -9,6 +9,7 @@ from pathlib import Path
 
 from infra.errors import INTERRUPTED, RunError
 from infra.output import OutputFolder
+from infra.processes import python_module
 from infra.settings.config import Config
 from infra.settings.load import load_config
 from infra.settings.schema import ENV_PREFIX
@@ -94,10 +95,18 @@ class _Launch:
         )
         display = Display(config, broker)
         self.trainer = self._start("trainer", max(1, threads.trainer // max(1, len(config.trainer.devices))))
+        if config.trainer.eval_checkpoints:
+            command = [*python_module("rewardstream"), "jobs", "work", "--until-done", "--", *self._arguments]
+            jobs = self._roles.start(
+                "job worker", command, {**os.environ, **thread_environment(1), **_launched(served, [])}
+            )
         await race(self.trainer.ended.wait(), display.follow())
         await display.catch_up()
         if ((await open_record(config, broker)).finished or 0) < config.trainer.steps:
             raise RunError("the trainer was stopped. The same command resumes the run")
+        if config.trainer.eval_checkpoints:
+            show("Waiting for the evaluations of the last checkpoints.")
+            await jobs.ended.wait()
 
     def _start(
         self, role: str, threads: int, options: Sequence[str] = (), settings: Mapping[str, str] | None = None

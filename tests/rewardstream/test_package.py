@@ -1,6 +1,5 @@
 """The package as a user meets it: its imports, `init`, and a wheel outside the checkout."""
 
-import site
 import subprocess
 import sys
 
@@ -41,18 +40,8 @@ def test_init_holds_prompts_out_and_overwrites_no_edit(commands, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
-def test_the_quickstart_learns_from_an_installed_wheel(tmp_path, real_model):
-    def check(*command):
-        subprocess.run(command, check=True, cwd=tmp_path)
-
-    check(sys.executable, "-m", "build", "--outdir", "dist", ROOT)
-    check(sys.executable, "-m", "venv", "venv")
-    check("venv/bin/pip", "install", "--no-deps", *tmp_path.glob("dist/*.whl"))
-    # The dependencies are borrowed. A folder that is listed like this does not bring its editable installs along.
-    [packages] = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-
-    with Commands(tmp_path, str(tmp_path / "venv/bin/rewardstream")) as installed:
+def test_the_quickstart_learns_from_an_installed_wheel(tmp_path, real_model, installed_program):
+    with Commands(tmp_path, installed_program) as installed:
         installed.run("init", "q")
         done = installed.run("run", "q/config.yaml", "output=out")
         assert installed.living() == []

@@ -1,5 +1,6 @@
 import os
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -34,3 +35,7 @@ def peer_command(variable):
     if not os.environ.get(variable):
         pytest.skip(f"needs a command in {variable}")
     return shlex.split(os.environ[variable])
+
+
+def program(name):
+    return shutil.which(name) or missing(name)

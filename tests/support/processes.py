@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import time
@@ -85,3 +86,8 @@ class Commands:
     def _options(self, arguments, env):
         variables = {**os.environ, "TEST_MARK": self._mark, **(env or {})}
         return {"args": [self.program, *map(str, arguments)], "cwd": self.folder, "env": variables}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

@@ -1,0 +1,32 @@
+apiVersion: keda.sh/v1alpha1
+kind: TriggerAuthentication
+metadata:
+  name: rewardstream-redis
+spec:
+  secretTargetRef: [{parameter: password, name: rewardstream-redis, key: password}]
+---
+# The backlog is the entries that no worker has read yet, and those in work. KEDA follows the larger demand.
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: rewardstream-reward-workers
+spec:
+  scaleTargetRef: {name: rewardstream-reward-workers}
+  minReplicaCount: 1
+  maxReplicaCount: 32
+  triggers:
+    - type: redis-streams
+      authenticationRef: {name: rewardstream-redis}
+      metadata:
+        address: rewardstream-redis.rewardstream:6379
+        stream: "rs:{quickstart}:trajectories"
+        consumerGroup: "pool:default"
+        lagCount: "16"
+        activationLagCount: "0"
+    - type: redis-streams
+      authenticationRef: {name: rewardstream-redis}
+      metadata:
+        address: rewardstream-redis.rewardstream:6379
+        stream: "rs:{quickstart}:trajectories"
+        consumerGroup: "pool:default"
+        pendingEntriesCount: "192"

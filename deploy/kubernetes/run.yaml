@@ -1,0 +1,116 @@
+# The roles that end with the run. Raise `parallelism` for more agent workers.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: rewardstream-producer
+spec:
+  parallelism: 1
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: rewardstream, app.kubernetes.io/component: producer}
+    spec:
+      restartPolicy: OnFailure
+      terminationGracePeriodSeconds: 15
+      enableServiceLinks: false # their variables would be read as settings
+      automountServiceAccountToken: false
+      securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000}
+      containers:
+        - name: producer
+          image: rewardstream
+          command: [rewardstream, producer, config.yaml]
+          envFrom: [configMapRef: {name: rewardstream}]
+          env:
+            - name: REDIS_PASSWORD
+              valueFrom: {secretKeyRef: {name: rewardstream-redis, key: password}}
+            - {name: REWARDSTREAM_REDIS__URL, value: "redis://:$(REDIS_PASSWORD)@rewardstream-redis:6379"}
+          resources: {requests: {cpu: 100m, memory: 512Mi}}
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          volumeMounts: [{name: runs, mountPath: /runs}]
+      volumes: [{name: runs, persistentVolumeClaim: {claimName: rewardstream-runs}}]
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: rewardstream-agent-workers
+spec:
+  parallelism: 1
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: rewardstream, app.kubernetes.io/component: agent-workers}
+    spec:
+      restartPolicy: OnFailure
+      terminationGracePeriodSeconds: 15
+      enableServiceLinks: false # their variables would be read as settings
+      automountServiceAccountToken: false
+      securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000}
+      containers:
+        - name: agent-workers
+          image: rewardstream
+          command: [rewardstream, agent-worker, config.yaml]
+          envFrom: [configMapRef: {name: rewardstream}]
+          env:
+            - name: REDIS_PASSWORD
+              valueFrom: {secretKeyRef: {name: rewardstream-redis, key: password}}
+            - {name: REWARDSTREAM_REDIS__URL, value: "redis://:$(REDIS_PASSWORD)@rewardstream-redis:6379"}
+          resources: {requests: {cpu: "1", memory: 2Gi}}
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          volumeMounts: [{name: runs, mountPath: /runs}]
+      volumes: [{name: runs, persistentVolumeClaim: {claimName: rewardstream-runs}}]
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: rewardstream-trainer
+spec:
+  parallelism: 1
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: rewardstream, app.kubernetes.io/component: trainer}
+    spec:
+      restartPolicy: OnFailure
+      terminationGracePeriodSeconds: 600
+      enableServiceLinks: false # their variables would be read as settings
+      automountServiceAccountToken: false
+      securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000}
+      containers:
+        - name: trainer
+          image: rewardstream
+          command: [rewardstream, trainer, config.yaml]
+          envFrom: [configMapRef: {name: rewardstream}]
+          env:
+            - name: REDIS_PASSWORD
+              valueFrom: {secretKeyRef: {name: rewardstream-redis, key: password}}
+            - {name: REWARDSTREAM_REDIS__URL, value: "redis://:$(REDIS_PASSWORD)@rewardstream-redis:6379"}
+          resources: {requests: {cpu: "2", memory: 4Gi}}
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          volumeMounts: [{name: runs, mountPath: /runs}]
+      volumes: [{name: runs, persistentVolumeClaim: {claimName: rewardstream-runs}}]
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: rewardstream-jobs
+spec:
+  parallelism: 1
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: rewardstream, app.kubernetes.io/component: jobs}
+    spec:
+      restartPolicy: OnFailure
+      terminationGracePeriodSeconds: 15
+      enableServiceLinks: false # their variables would be read as settings
+      automountServiceAccountToken: false
+      securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000}
+      containers:
+        - name: jobs
+          image: rewardstream
+          command: [rewardstream, jobs, work, --until-done, config.yaml]
+          envFrom: [configMapRef: {name: rewardstream}]
+          env:
+            - name: REDIS_PASSWORD
+              valueFrom: {secretKeyRef: {name: rewardstream-redis, key: password}}
+            - {name: REWARDSTREAM_REDIS__URL, value: "redis://:$(REDIS_PASSWORD)@rewardstream-redis:6379"}
+          resources: {requests: {cpu: 100m, memory: 2Gi}}
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          volumeMounts: [{name: runs, mountPath: /runs}]
+      volumes: [{name: runs, persistentVolumeClaim: {claimName: rewardstream-runs}}]

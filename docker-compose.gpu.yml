@@ -1,0 +1,46 @@
+# vLLM generates on GPU 0, and the trainer has GPU 1. MODEL names the model.
+#   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
+
+x-environment: &environment
+  REWARDSTREAM_MODEL__NAME: &model ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+  REWARDSTREAM_ROLLOUT__BACKEND: vllm
+  REWARDSTREAM_ROLLOUT__URLS: '["http://vllm:8000"]'
+
+services:
+  vllm:
+    image: vllm/vllm-openai:v0.32.0
+    command: [*model, --logprobs-mode, processed_logprobs]
+    environment:
+      VLLM_SERVER_DEV_MODE: "1" # its control routes have no key, so its port is not published
+      HF_HOME: /cache
+      HOME: /tmp
+      USER: vllm
+    volumes:
+      - runs:/runs:ro # the weights, under the same path as in the agent workers
+      - cache:/cache
+    depends_on:
+      producers: {condition: service_started} # whose image gives the volumes their owner
+    user: "1000:1000"
+    shm_size: 8gb
+    restart: on-failure
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["0"], capabilities: [gpu]}]
+
+  producers:
+    environment: *environment
+
+  agent_workers:
+    environment: *environment
+
+  trainer:
+    environment: *environment
+    shm_size: 8gb
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["1"], capabilities: [gpu]}]
+
+  jobs:
+    environment: *environment

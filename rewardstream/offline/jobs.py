@@ -1,0 +1,147 @@
+"""The queue of offline jobs. A job names no code: only its kind, and a step or rewards of the worker's config."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import redis
+from redis.exceptions import RedisError
+from rq import Queue, Worker
+from rq.exceptions import NoSuchJobError, StopRequested
+from rq.job import Job, JobStatus
+from rq.serializers import JSONSerializer
+
+from infra.errors import InputError, RunError
+from infra.messages.codec import decode
+from infra.messages.types import Progress
+from infra.processes import die_with, python_module
+from infra.settings.config import Config
+from infra.settings.load import load_config
+from infra.streams.address import Address
+from infra.streams.keys import Keys
+from rewardstream.launcher.server import find_redis
+
+EVAL, RESCORE = "rewardstream.eval", "rewardstream.rescore"
+_KEPT_SECONDS = 30 * 24 * 3600
+_SOME_FAILED = 3
+
+
+class _OwnJob(Job):
+    """RQ would import whatever an entry in Redis names."""
+
+    config: ClassVar[tuple[Path, Sequence[str]]]
+
+    @property
+    def func(self) -> Any:
+        if self.func_name not in (EVAL, RESCORE):
+            raise InputError(f"{self.func_name!r} is not a job of ours")
+        return partial(_perform, *self.config, self.func_name)
+
+    def restore(self, raw_data: Any) -> Any:
+        hooks = (b"callback", b"webhook")
+        return super().restore(
+            {key: value for key, value in raw_data.items() if not any(hook in key for hook in hooks)}
+        )
+
+
+class _JobWorker(Worker):
+    is_done: Any = staticmethod(lambda: False)
+
+    def heartbeat(self, timeout: int | None = None, pipeline: Any = None) -> None:
+        super().heartbeat(timeout, pipeline)
+        if self.get_state() == "idle" and self.is_done():
+            raise StopRequested
+
+
+class Jobs:
+    """Every method blocks, and raises RedisError while Redis is away."""
+
+    def __init__(self, config: Config) -> None:
+        """Raises InputError if the run has no Redis that RQ can use."""
+        if (address := Address.parse(find_redis(config))).kind == "cluster":
+            raise InputError("RQ does not work on a Redis Cluster. `eval` and `rescore` work without it")
+        self._config, self._redis = config, address.connect(redis, protocol=2, socket_timeout=30)
+        self._queue = Queue(f"rewardstream-{config.run}", self._redis, job_class=_OwnJob, serializer=JSONSerializer)
+
+    def has_a_worker(self) -> bool:
+        """One that was killed stays registered, but its key expires."""
+        return bool(Worker.all(queue=self._queue, job_class=_OwnJob, serializer=JSONSerializer))
+
+    def add(self, kind: str, argument: int | Sequence[str]) -> str:
+        kept = {"result_ttl": _KEPT_SECONDS, "failure_ttl": _KEPT_SECONDS}
+        return self._queue.enqueue(kind, argument, job_timeout=-1, **kept).id
+
+    def describe(self, job_id: str) -> dict[str, Any]:
+        try:
+            job = _OwnJob.fetch(job_id, self._redis, JSONSerializer)
+        except (NoSuchJobError, ValueError):
+            raise InputError(f"there is no job {job_id}. `rewardstream jobs list` shows the ids") from None
+        result = job.latest_result() if job.get_status() in (JobStatus.FINISHED, JobStatus.FAILED) else None
+        error = result and result.exc_string and result.exc_string.rpartition("Error: ")[2].strip()
+        kind = str(job.func_name).removeprefix("rewardstream.")
+        outcome = {"result": result and result.return_value, "error": error}
+        return {"id": job.id, "kind": kind, "arguments": list(job.args), "status": job.get_status().value, **outcome}
+
+    def all(self) -> Iterator[dict[str, Any]]:
+        queue = self._queue
+        registries = queue.finished_job_registry, queue.failed_job_registry, queue.started_job_registry, queue
+        for job_id in dict.fromkeys(job_id for registry in registries for job_id in registry.get_job_ids()):
+            if _OwnJob.exists(job_id, self._redis):
+                yield self.describe(job_id)
+
+    def retry(self, ids: Sequence[str]) -> int:
+        """Queue these failed jobs again, or all."""
+        self._queue.started_job_registry.cleanup()  # which fails those of dead workers
+        failed = (registry := self._queue.failed_job_registry).get_job_ids()
+        if unknown := set(ids).difference(failed):
+            raise InputError(f"there is no failed job {min(unknown)}. `rewardstream jobs list` shows the ids")
+        for job_id in ids or failed:
+            registry.requeue(job_id)
+        return len(ids or failed)
+
+    def work(self, path: Path, overrides: Sequence[str], *, until_done: bool) -> None:
+        """On SIGTERM it finishes the job under way."""
+        _OwnJob.config = path, overrides
+        options = {"job_class": _OwnJob, "serializer": JSONSerializer, "job_monitoring_interval": 5}
+        # It waits for a job for 15 s less than its time to live, and then looks at the run.
+        worker = _JobWorker([self._queue], connection=self._redis, worker_ttl=17, maintenance_interval=60, **options)  # type: ignore[arg-type]
+        if until_done:
+            worker.is_done = self._is_done
+        worker.work(logging_level="WARNING")
+        if not worker._stop_requested and worker._shutdown_requested_date is None and not worker.is_done():
+            raise RunError("the job worker has lost its connection to Redis")
+
+    def _is_done(self) -> bool:
+        newest = self._redis.xrevrange(Keys(self._config.run).progress, count=1)
+        progress = decode(Progress, newest[0][1]) if newest else Progress(policy_version=0)
+        return (
+            progress.phase == "done" and progress.policy_version >= self._config.trainer.steps and not self._queue.count
+        )
+
+
+def has_a_job_worker(config: Config) -> bool:
+    try:
+        return Jobs(config).has_a_worker()
+    except (InputError, RedisError):
+        return False
+
+
+def _perform(path: Path, overrides: Sequence[str], kind: str, argument: Any) -> Any:
+    """In a process of its own, which reads the config anew, and frees the GPU when it ends."""
+    if kind == EVAL:
+        options = ["eval", "--checkpoint", str(int(argument))]
+    elif unknown := [name for name in argument if name not in load_config(path, overrides).settings.rewards]:
+        raise InputError(f"the job worker's config has no reward {unknown[0]!r}")
+    else:
+        options = ["rescore", *(f"--reward={name}" for name in argument)]
+    command = [*python_module("rewardstream"), *options, "--here", "--", str(path), *overrides]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", preexec_fn=die_with(os.getpid()))
+    print(done.stderr, end="", file=sys.stderr, flush=True)
+    if done.returncode not in (0, _SOME_FAILED):
+        raise RunError(done.stderr[-4000:].rpartition("error: ")[2] or f"it ended with status {done.returncode}")
+    return json.loads(done.stdout.splitlines()[-1])

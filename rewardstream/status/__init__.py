@@ -1,0 +1,1 @@
+"""`rewardstream status`: each stage of a run, and which of them holds it back."""

@@ -1,0 +1,125 @@
+"""A run's stages as Redis has them now. Looking changes nothing."""
+
+import contextlib
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+from redis.exceptions import ResponseError
+
+from infra.settings.config import Config
+from infra.streams.broker import Broker, as_dict
+from infra.streams.heartbeat import GENERATING, PRODUCING, SCORING, TRAINING, Report, live_workers
+from infra.streams.keys import AGENTS, TRAINER, pool_group
+from infra.streams.progress import latest_progress
+
+
+@dataclass(kw_only=True)
+class Stage:
+    name: str
+    pool: str = ""
+    shadow: bool = False
+    backlog: int = 0
+    """Entries that wait or are in work: prompts for generating, and samples for the others."""
+    oldest_seconds: float | None = None
+    rate: float = 0.0
+    capacity: float | None = None
+    """Samples a second, if the stage always had work."""
+    latency_seconds: float | None = None
+    failed: int = 0
+    workers: list[Report] = field(default_factory=list)
+    outdated: list[str] = field(default_factory=list)
+    """The workers whose rewards differ from those of the pool's last to start."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.pool})" if self.pool not in ("", "default") else self.name
+
+
+@dataclass(kw_only=True)
+class Snapshot:
+    run: str
+    step: int | None = None
+    steps: int | None = None
+    phase: str = "unknown"
+    """`starting`, `train`, `eval` or `done`; `scoring` where nothing is trained; `stopped` if there is no Redis."""
+    stages: list[Stage] = field(default_factory=list)
+    dead: int = 0
+    outages: list[str] = field(default_factory=list)
+
+
+async def take_snapshot(config: Config, broker: Broker) -> Snapshot:
+    keys, trainer = broker.keys, config.settings.trainer
+    seconds, micros = map(int, await broker.call("TIME"))
+    now = seconds * 1000 + micros // 1000
+    workers, progress = await live_workers(broker, now), await latest_progress(broker)
+    fingerprints = as_dict(await broker.call("HGETALL", keys.fingerprints))
+
+    async def stage(name: str, groups: list[tuple[str, str]], pool: str = "", shadow: bool = False) -> Stage:
+        own = [worker for worker in workers if (worker.stage, worker.pool) == (name, pool)]
+        queues = [await _queue(broker, *group) for group in groups]
+        measured = [worker.capacity for worker in own if worker.capacity]
+        latencies = [worker.latency for worker in own if worker.latency is not None]
+        current = fingerprints.get(pool.encode(), b"").decode()
+        return Stage(
+            name=name,
+            pool=pool,
+            shadow=shadow,
+            backlog=sum(size for size, _ in queues),
+            oldest_seconds=max((max(0, now - since) / 1000 for _, since in queues if since), default=None),
+            rate=sum(worker.rate for worker in own),
+            capacity=statistics.mean(measured) * len(own) if measured else None,
+            latency_seconds=statistics.mean(latencies) if latencies else None,
+            failed=sum(worker.failed for worker in own),
+            workers=own,
+            outdated=[worker.name for worker in own if current and worker.fingerprint != current],
+        )
+
+    stages = [
+        await stage(
+            SCORING,
+            [(s, pool_group(pool)) for s in (keys.trajectories, keys.groups(pool.name))],
+            pool.name,
+            pool.shadow,
+        )
+        for pool in config.pools
+    ]
+    if trainer:
+        first = [await stage(PRODUCING, []), await stage(GENERATING, [(keys.prompts, AGENTS)])]
+        last = await stage(TRAINING, [(keys.scores, TRAINER)])
+        last.backlog //= max(1, sum(not pool.shadow for pool in config.pools))
+        stages = [*first, *stages, last]
+    is_starting = not progress or (not progress.weights and progress.phase != "done")
+    notices = await broker.call("MGET", keys.waiting, keys.agents_waiting)
+    return Snapshot(
+        run=config.run,
+        step=progress.policy_version if progress else None,
+        steps=trainer.steps if trainer else None,
+        phase="scoring" if not trainer else "starting" if is_starting or not progress else progress.phase,
+        stages=stages,
+        dead=await broker.call("XLEN", keys.dead),
+        outages=[notice.decode(errors="replace") for notice in notices if notice],
+    )
+
+
+async def _queue(broker: Broker, stream: str, group: str) -> tuple[int, int | None]:
+    """The group's backlog, and the Unix ms at which its oldest entry was added."""
+    infos: list[dict[bytes, Any]] = []
+    with contextlib.suppress(ResponseError):  # there is no such stream
+        infos = [
+            info
+            for info in map(as_dict, await broker.call("XINFO", "GROUPS", stream))
+            if info[b"name"] == group.encode()
+        ]
+    if not infos:
+        return 0, None
+    [info] = infos
+    after = b"(" + info[b"last-delivered-id"]
+    first = await broker.call("XPENDING", stream, group, "-", "+", 1) or await broker.call(
+        "XRANGE", stream, after, "+", "COUNT", 1
+    )
+    if not first:
+        return 0, None
+    # Redis cannot tell the lag after an entry was deleted or trimmed ahead of the group.
+    lag = await broker.call("XLEN", stream) if info.get(b"lag") is None else info[b"lag"]
+    return lag + info[b"pending"], int(first[0][0].partition(b"-")[0])

@@ -1,0 +1,120 @@
+"""No Docker engine is needed: Compose resolves the files, and their services run as processes."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from collections import Counter
+
+import pytest
+from ruamel.yaml import YAML
+
+from infra.settings.load import load_config
+from infra.streams.keys import Keys
+from tests.support.files import read_jsonl, step_lines, write_project
+from tests.support.parts import ROOT, missing, program
+from tests.support.processes import Commands, free_port, wait_for
+
+ROLES = ("producers", "agent_workers", "reward_workers", "trainer", "jobs")
+
+
+def services(*files):
+    if shutil.which("docker-compose"):
+        compose = ["docker-compose"]
+    elif subprocess.run("docker compose version", shell=True, capture_output=True).returncode == 0:
+        compose = ["docker", "compose"]
+    else:
+        missing("Docker Compose")
+    options = [word for file in ("docker-compose.yml", *files) for word in ("-f", ROOT / file)]
+    return json.loads(subprocess.check_output([*compose, *options, "config", "--format", "json"]))["services"]
+
+
+@pytest.mark.parametrize("files", [[], ["docker-compose.gpu.yml"]])
+def test_services_can_be_scaled_and_none_is_root_or_published(files, monkeypatch):
+    found = services(*files)
+    assert set(found) == {"redis", *ROLES, *["vllm"] * len(files)}
+    for service in found.values():
+        assert not {"ports", "container_name", "privileged"} & set(service)
+        assert service["user"] in ("1000:1000", "redis") and service["restart"].startswith("on-failure")
+    for name, value in found["agent_workers"]["environment"].items():
+        monkeypatch.setenv(name, value)
+    config = load_config(ROOT / "rewardstream/quickstart/config.yaml")
+    assert (str(config.output), config.rollout.urls) == ("/runs/quickstart", ["http://vllm:8000"] * len(files))
+
+
+def test_the_overrides_in_the_docs_are_valid(tmp_path):
+    project, sandbox = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
+    (tmp_path / "a.yml").write_text(project)
+    (tmp_path / "b.yml").write_text(sandbox)
+    worker = services(tmp_path / "a.yml", tmp_path / "b.yml")["reward_workers"]
+    assert {volume["target"] for volume in worker["volumes"]} == {"/runs", "/cache", "/project"} and worker[
+        "security_opt"
+    ]
+
+
+def test_the_manifests_fit_their_schemas_and_their_commands_parse(monkeypatch):
+    import kubernetes_validate
+
+    folder = ROOT / "deploy/kubernetes"
+    listed = YAML(typ="safe").load(folder / "kustomization.yaml")["resources"]
+    assert sorted([*listed, "kustomization.yaml"]) == sorted(path.name for path in folder.iterdir())
+    manifests = [manifest for name in listed for manifest in YAML(typ="safe").load_all(folder / name)]
+    for manifest in (manifest for manifest in manifests if not manifest["apiVersion"].startswith("keda")):
+        kubernetes_validate.validate(manifest, "1.33", strict=True)
+    by_kind = {manifest["kind"]: manifest for manifest in manifests}
+    for name, value in by_kind["ConfigMap"]["data"].items():
+        monkeypatch.setenv(name, value)
+    [container] = by_kind["Deployment"]["spec"]["template"]["spec"]["containers"]
+    config = load_config(ROOT / "rewardstream/quickstart/config.yaml", container["command"][3:])
+    assert config.settings.trainer is None
+    scaled = by_kind["ScaledObject"]["spec"]
+    assert scaled["scaleTargetRef"]["name"] == by_kind["Deployment"]["metadata"]["name"]
+    watched = {(trigger["metadata"]["stream"], trigger["metadata"]["consumerGroup"]) for trigger in scaled["triggers"]}
+    assert watched == set(Keys(config.run).scoring_groups(config.pools))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_reward_workers_scale_from_one_to_four_and_back_during_a_run(tmp_path, tiny_model, installed_program):
+    found, port = services(), str(free_port())
+    rewards = {"letters": {"use": "rewards.py:letters", "kwargs": {"seconds": 0.12}}}
+    write_project(tmp_path, tiny_model, rewards=rewards, trainer={"steps": 30, "groups_per_step": 4})
+
+    def up(name):
+        """Only what a container's network and volumes would give it is changed."""
+        service = found[name]
+        changed = {k: v.replace("@redis:6379", f"@127.0.0.1:{port}") for k, v in service["environment"].items()}
+        assert service["command"][0] == "rewardstream"
+        return roles.start(*service["command"][1:], env=changed | {"REWARDSTREAM_OUTPUT": str(tmp_path / "out")})
+
+    def rate(steps):
+        first = len(step_lines(tmp_path)) + 1
+        wait_for(lambda: len(step_lines(tmp_path)) >= first + steps, 120)
+        return 16 * steps / sum(line["time/step"] for line in step_lines(tmp_path)[first : first + steps])
+
+    def workers():
+        return {call["worker"] for call in read_jsonl(tmp_path / "calls.jsonl")}
+
+    with Commands(tmp_path, program("redis-server")) as redis, Commands(tmp_path, installed_program) as roles:
+        redis.start(*found["redis"]["command"][1:], "--port", port, "--bind", "127.0.0.1")
+        check = found["redis"]["healthcheck"]["test"][1].replace("redis-cli", f"redis-cli -p {port}")
+        wait_for(lambda: not subprocess.call(check, shell=True, env=os.environ | found["redis"]["environment"]))
+        assert subprocess.call(check, shell=True) != 0, "it needs the password"
+        started = [up(name) for name in ROLES]
+        wait_for(lambda: step_lines(tmp_path), 180)
+        alone = rate(2)
+        more = [up("reward_workers") for _ in range(3)]
+        wait_for(lambda: len(workers()) == 4)
+        together = rate(6)
+        for worker in more:
+            worker.terminate()
+        assert [worker.wait(15) for worker in more] == [0] * 3
+        alone_again = rate(2)
+        assert [role.wait(200) for role in started] == [0] * 5, [role.log.read_text() for role in started]
+        assert up("reward_workers").wait(60) == 0, "one that is started late ends too"
+    print(f"samples a second: {alone:.1f}, {together:.1f}, {alone_again:.1f}")
+    assert together > 2 * max(alone, alone_again)
+    assert [(line["step"], line["samples/trained"]) for line in step_lines(tmp_path)] == [(n, 16) for n in range(1, 31)]
+    calls = Counter(call["row"] for call in read_jsonl(tmp_path / "calls.jsonl") if call["row"] >= 0)
+    assert list(calls.values()) == [4] * 120
