@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from agent_workers.tools.calls import CLOSE, OPEN
-from infra.messages.sample import Chat, text_of
+from infra.messages.sample import Chat, is_prefilled, text_of
 from infra.models.chat import PromptEncoder
 
 Schemas = Sequence[dict[str, Any]]
@@ -31,15 +31,22 @@ class ChatFormat:
         self._unwritten = {i for i, token in added if token.special and token.content not in (OPEN, CLOSE)}
         self._last_opening: tuple[Chat, list[int]] = [], []
 
-    def opening(self, messages: Chat, tools: Schemas, plain: bool) -> list[int]:
-        """The ids up to the first reply. `plain` says that the prompt was text, which needs no template."""
+    def opening(self, messages: Chat, tools: Schemas, plain: bool, as_text: bool) -> list[int]:
+        """The ids up to the first reply. `plain` says that the prompt was text, which needs no template.
+
+        With `as_text`, special tokens within the messages stay text.
+        """
         if plain and not tools and len(messages) == 1 and not self._tokenizer.chat_template:
             return self.encoder.encode([text_of(messages[-1])])[0]
         messages = self._known_roles(messages)
-        if tools and self._template_explains_tools:
-            return self.encoder.encode([messages], tools=list(tools))[0]
-        if tools:
+        options = {"tools": list(tools)} if tools and self._template_explains_tools else {}
+        if tools and not options:
             messages = _with_instructions(messages, _TOOLS.format("\n".join(map(json.dumps, tools))))
+        if as_text:
+            start = text_of(messages.pop()) if is_prefilled(messages) else ""
+            return self._render(messages, **options) + self.ids_of(start)
+        if options:
+            return self.encoder.encode([messages], **options)[0]
         if self._last_opening[0] != messages:  # a group's samples come one after the other
             self._last_opening = [dict(message) for message in messages], self.encoder.encode([messages])[0]
         return self._last_opening[1]
@@ -74,14 +81,14 @@ class ChatFormat:
         text: str = self._tokenizer.decode([token for token in ids if token not in self._unwritten])
         return text
 
-    def _render(self, messages: Chat) -> list[int]:
+    def _render(self, messages: Chat, **options: Any) -> list[int]:
         ids: list[int] = self._tokenizer.apply_chat_template(
             self._known_roles(messages),
             add_generation_prompt=True,
             sanitize_control_tokens=True,
             return_dict=False,
             tokenizer_kwargs={"verbose": False},
-            **self.encoder.template_kwargs,
+            **(self.encoder.template_kwargs | options),
         )
         return ids
 

@@ -52,9 +52,9 @@ class Conversation:
     Every reply is trained on, and nothing else is. A word that the loop returns is the sample's `stop_reason`.
     """
 
-    def __init__(self, episode: Episode, transcript: Transcript, seed: str | None) -> None:
+    def __init__(self, episode: Episode, transcript: Transcript, seed: str | None, is_fork: bool = False) -> None:
         """Only an agent worker makes one."""
-        self._episode, self._transcript, self._seed = episode, transcript, seed
+        self._episode, self._transcript, self._seed, self._is_fork = episode, transcript, seed, is_fork
         self._last = Reply("", "length")
         self._replies, self._forks, self._generating = 0, 0, False
 
@@ -65,7 +65,7 @@ class Conversation:
 
     @property
     def evidence(self) -> dict[str, Any]:
-        """Plain values that are put here reach the reward as `sample.evidence`."""
+        """Plain values that are put here reach the reward as `sample.evidence`. Forks share it."""
         return self._episode.evidence
 
     @cached_property
@@ -119,7 +119,7 @@ class Conversation:
     def fork(self) -> "Conversation":
         """A copy that goes on by itself, with random draws of its own. Nothing that is written in it is trained on."""
         self._forks += 1
-        return Conversation(self._episode, self._transcript, self._seed and f"{self._seed}/fork {self._forks}")
+        return Conversation(self._episode, self._transcript, self._seed and f"{self._seed}/fork {self._forks}", True)
 
     def _offer(self, tools: Sequence[dict[str, Any]]) -> None:
         if self._transcript.ids and list(tools) != list(self._transcript.tools):

@@ -47,7 +47,11 @@ class UserLoop:
             raise ValueError("instructions and end must be text, and max_user_turns a whole number above 0")
         self._user, self._instructions, self._turns, self._end = chat_model, instructions, max_user_turns, end
         self._request = request or {}
-        self._tools = Tools(tools, **limits) if tools or limits else None
+        if limits and not tools:
+            raise ValueError(
+                f"{min(limits)} is not one of its kwargs while it has no tools. Did you mean max_user_turns?"
+            )
+        self._tools = Tools(tools, **limits) if tools else None
 
     async def __call__(self, chat: Conversation) -> str:
         row = {**chat.extra, "ground_truth": chat.ground_truth, "data_source": chat.data_source}

@@ -15,7 +15,7 @@ from agent_workers.conversation import Conversation, Episode
 from agent_workers.generation import Completion, Request
 from agent_workers.timeouts import Timeouts
 from agent_workers.transcript import Transcript
-from infra.errors import InputError, ReportedError, Unavailable
+from infra.errors import InputError, RunError, Unavailable
 from infra.messages.sample import Sample, essentials
 from infra.messages.tokens import Tokens
 from infra.messages.types import Row, Ticket, Trajectory
@@ -53,7 +53,7 @@ class Rollouts:
             await asyncio.gather(*(agent.close() for agent in self._agents.values()))
 
     async def run(self, ticket: Ticket, row: Row, generate: Generate) -> Trajectory:
-        """Whatever the loop does fails this sample only. Raises a ReportedError if no sample could succeed."""
+        """Whatever the loop does fails this sample only. Raises a RunError if no sample could succeed."""
         try:
             agent = self._agents[agent_of(row, self._config.settings)]
         except InputError as error:
@@ -65,7 +65,7 @@ class Rollouts:
                 break
             self._on_outage(f"agent {agent.name!r}: {outcome}")
             await asyncio.sleep(outcome.delay)
-        if isinstance(outcome, ReportedError):
+        if isinstance(outcome, RunError):
             raise outcome
         if isinstance(outcome, BaseException):
             trace = "".join(traceback.format_exception(outcome))[-8000:] if outcome.__traceback__ else None

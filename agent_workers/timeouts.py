@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from infra.serving.waits import Waits
 
 LONGEST_BLOCK = 10.0
 _TICK = 0.1
+_MOST_THREADS = 10_000
 
 
 class Blocked(BaseException):
@@ -50,6 +52,33 @@ def excused() -> Iterator[None]:
         clock.excuses -= 1
 
 
+async def wait_out(seconds: float, outage: str) -> None:
+    """Have the calling loop's worker say why it waits."""
+    with excused():
+        await (clock.waits if (clock := _CLOCK.get()) else Waits()).pause(seconds, outage)
+
+
+class _Threads(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. Calls that hang would fill the usual few, and keep the worker from ending."""
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        super().shutdown(wait=False, cancel_futures=True)
+
+
+def _new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+    """`sys.exit` in any task would end the event loop."""
+
+    async def contained() -> Any:
+        try:
+            return await coroutine
+        except (SystemExit, KeyboardInterrupt) as error:
+            raise RuntimeError(f"a task raised {error!r}") from error
+
+    task = asyncio.Task(contained() if _CLOCK.get() else coroutine, loop=loop, **options)
+    task.add_done_callback(lambda _: coroutine.close())  # if it was cancelled before it began
+    return task
+
+
 class Timeouts:
     def __init__(self) -> None:
         self._clocks: set[_Clock] = set()
@@ -79,6 +108,8 @@ class Timeouts:
 
     async def serve(self) -> None:
         """On the main thread."""
+        asyncio.get_running_loop().set_default_executor(_Threads(_MOST_THREADS))
+        asyncio.get_running_loop().set_task_factory(_new_task)
         handler, timer = signal.signal(signal.SIGALRM, _on_timer), signal.getitimer(signal.ITIMER_REAL)
         try:
             while True:

@@ -19,6 +19,8 @@ class Transcript:
     messages: Chat
     plain: bool = False
     """Whether the messages are still just a prompt that was given as text."""
+    is_extended: bool = False
+    """Whether the loop has added a message of another's, whose special tokens must stay text."""
     tools: Sequence[dict[str, Any]] = ()
     ids: tuple[int, ...] = ()
     """Up to the last sampled one."""
@@ -35,7 +37,12 @@ class Transcript:
 
     def with_message(self, role: str, content: str) -> "Transcript":
         if role != "assistant" or not is_prefilled(self.messages):
-            return replace(self, messages=[*self.messages, {"role": role, "content": content}], plain=False)
+            return replace(
+                self,
+                messages=[*self.messages, {"role": role, "content": content}],
+                plain=False,
+                is_extended=self.is_extended or role != "assistant",
+            )
         if len(self.messages) > len(self.replied):
             return replace(self, messages=with_response(self.messages, content))
         if self.ended:
@@ -46,7 +53,7 @@ class Transcript:
     def next_prompt(self) -> tuple[int, ...]:
         """What the model is given for its next reply."""
         if not self.ids:
-            return tuple(self.format.opening(self.messages, self.tools, self.plain))
+            return tuple(self.format.opening(self.messages, self.tools, self.plain, self.is_extended))
         ids, added = [*self.ids, *self.format.ids_of(self.inserted)], self.messages[len(self.replied) :]
         if added or self.ended:
             start = text_of(added.pop()) if is_prefilled(added) else ""

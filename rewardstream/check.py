@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from infra.errors import INTERRUPTED
 from infra.messages.sample import Sample
 from infra.messages.types import Row, Score
+from infra.settings.agents import COLUMN
 from infra.settings.config import Config
 from infra.settings.schema import RedisSettings
 from infra.tasks import compute, race
@@ -76,10 +77,10 @@ def _on_its_own(config: Config) -> Config:
 
 
 def _a_few(rows: Sequence[Row]) -> list[Row]:
-    """The first rows, and one of every other data source."""
-    others = {row.data_source: row for row in reversed(rows)}
+    """The first rows, and one of every other data source and agent."""
+    others = {(row.data_source, str(row.extra.get(COLUMN))): row for row in reversed(rows)}
     for row in rows[:_ROWS]:
-        others.pop(row.data_source, None)
+        others.pop((row.data_source, str(row.extra.get(COLUMN))), None)
     return [*rows[:_ROWS], *others.values()][:_MOST_ROWS]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
 from infra.errors import RunError
 from infra.messages.sample import Sample
@@ -13,7 +14,7 @@ from infra.settings.schema import RedisSettings, ServerSettings
 from infra.streams.broker import Broker
 from infra.tasks import race
 from rewardstream.launcher.display import show
-from rewardstream.launcher.model_servers import start_servers
+from rewardstream.launcher.model_servers import check_program, start_servers
 from rewardstream.launcher.server import connected
 from rewardstream.launcher.supervisor import Supervisor
 
@@ -21,7 +22,7 @@ _PATIENCE = 10.0
 
 
 async def rehearse(config: Config, made_up: Sequence[tuple[Row, str]]) -> list[Sample]:
-    """Run each row's agent, with its real tools and servers, and a model that always replies with the given text."""
+    """Run each row's agent, with its real servers, and a model that always replies with the given text."""
     from agent_workers.generation import Completion
     from agent_workers.rollout import Rollouts
     from infra.models.chat import PromptEncoder
@@ -39,7 +40,7 @@ async def rehearse(config: Config, made_up: Sequence[tuple[Row, str]]) -> list[S
         trajectory = await rollouts.run(Ticket(id="check", kind="train", step=1), row, reply)
         if trajectory.error:
             raise RunError(f"{trajectory.traceback or ''}{trajectory.error}")
-        samples.append(trajectory.sample)
+        samples.append(replace(trajectory.sample, extra={"completion_ids": ids, **row.extra}))
 
     async def give_up() -> None:
         raise RunError(f"an agent waits: {await outages.get()}")
@@ -59,6 +60,8 @@ async def rehearse(config: Config, made_up: Sequence[tuple[Row, str]]) -> list[S
 async def check_policy_servers(config: Config) -> None:
     """Raises RunError unless each answers on the routes by which weights are updated."""
     if not config.rollout.urls:
+        if config.rollout.backend == "vllm":
+            check_program("rollout", config.rollout.command)
         return
     server = ServerSettings(model=config.model.name, urls=config.rollout.urls, api_key_env=config.rollout.api_key_env)
     router = Router(server, Broker("redis://", config.run), Waits(), timeout=None)  # `exchange` makes no use of Redis

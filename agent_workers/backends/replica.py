@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 CHECK_EVERY = 2.0
 ANSWER_SECONDS = 60.0
 _LOAD_SECONDS = 1800.0
-_CACHE_RESETS = 10
+_CACHE_RESETS, _UPDATE_ATTEMPTS = 10, 3
+_ADVICE = {**dict.fromkeys((401, 403), "Check rollout.api_key_env"), 404: "It needs VLLM_SERVER_DEV_MODE=1"}
 
 
 class Serving(NamedTuple):
@@ -51,7 +52,7 @@ class PolicyReplica:
         self._lock_key = broker.keys.replica(replica.url)
         self._next_check: asyncio.Future[Serving | None] | None = None
         self._asked, self._lost, self._our_turn = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._busy = asyncio.Lock()
+        self._busy, self._was_away, self._unfinished_updates = asyncio.Lock(), False, 0
         self._served: tuple[str, str, int] | None = None
         if not self._colocated:
             self._our_turn.set()
@@ -60,7 +61,18 @@ class PolicyReplica:
         """Wait until it serves the newest weights. None if it cannot just now. Calls at one time share a check."""
         self._next_check = self._next_check or asyncio.get_running_loop().create_future()
         self._asked.set()
-        return await asyncio.shield(self._next_check)
+        answer = self._next_check
+        if not (await asyncio.wait([answer], timeout=ANSWER_SECONDS))[0]:
+            self._replica.rest("is slow to load the weights, or hangs", _LOAD_SECONDS)  # until a check succeeds
+            self._was_away = True
+            return None
+        return answer.result()
+
+    async def can_generate(self, serving: Serving) -> bool:
+        """Tells a request's fault from an outage."""
+        body = json.dumps({"model": serving.model, "prompt": [0], "max_tokens": 1}).encode()
+        reply = await self.unless_lost(Request("POST", "/v1/completions", body))
+        return reply is not None and reply.status == 200
 
     async def unless_lost(self, request: Request) -> Reply | None:
         """Generation may take any time, for as long as the server answers its checks."""
@@ -101,17 +113,24 @@ class PolicyReplica:
                         await self._ask("POST", "/wake_up", seconds=_LOAD_SECONDS)
                     if await self._version() != progress.weights:
                         await self._update(progress)
-            self._replica.rests_until = 0.0
+            if self._was_away:
+                self._replica.rests_until, self._was_away = 0.0, False
             return await self._serving(progress)
         except FileNotFoundError:
             await self._publications.check_is_outdated(progress)
         except _Away:
+            self._was_away = True
             self._lost, lost = asyncio.Event(), self._lost
             lost.set()
         return None
 
     async def _update(self, progress: Progress) -> None:
         with in_use(folder := self._publications.folder(progress)) as probe:
+            if self._unfinished_updates == _UPDATE_ATTEMPTS:
+                raise RunError(
+                    f"{_UPDATE_ATTEMPTS} updates in a row have failed. The last time, {self._replica.trouble}"
+                )
+            self._unfinished_updates += 1
             await self._ask("POST", "/update_weight_version", {"new_version": "loading"})
             await self._ask("POST", "/pause?mode=abort")
             model = await self._load(folder)
@@ -124,6 +143,7 @@ class PolicyReplica:
             await self._ask("POST", "/resume")
             await self._verify(model, probe, folder)
             await self._ask("POST", "/update_weight_version", {"new_version": progress.weights})
+        self._unfinished_updates = 0
         log.info("%s serves version %d", self._replica.url, progress.policy_version)
 
     async def _load(self, folder: Path) -> str:
@@ -187,7 +207,7 @@ class PolicyReplica:
         if reply is None or reply.status in (408, 429) or reply.status > 500 or (reply.status == 500 and not advice):
             raise _Away
         if reply.status != 200:
-            usual = "Check rollout.api_key_env" if reply.status in (401, 403) else "It needs VLLM_SERVER_DEV_MODE=1"
+            usual = _ADVICE.get(reply.status, "Its log may say more")
             route = path.partition("?")[0]
             raise RunError(f"{self._replica.url}{route} {self._router.describe(reply)}. {advice or usual}")
         return json.loads(reply.body) if reply.content_type == "application/json" and reply.body else None

@@ -21,7 +21,7 @@ from infra.streams.broker import Broker
 from infra.streams.turns import GENERATE, TurnTaker
 from infra.tasks import race, together
 
-_ATTEMPTS = 3  # of a request that gets a 5xx from a replica which has just answered its check
+_ATTEMPTS = 3  # of a request that gets a 5xx from a replica which answers another
 _RETRY_SECONDS = 0.05
 
 
@@ -97,7 +97,10 @@ class VllmBackend:
                         return serving, None
                     body = json.dumps(self._body(request, ids, serving.model, room)).encode()
                     reply = await replica.unless_lost(router.Request("POST", "/v1/completions", body))
-            if serving is None or reply is None or reply.status in (408, 429, 503):  # a paused server may say 503
+                if serving and reply and (reply.status >= 500 or reply.status == 404):
+                    # A 404 may be for an adapter that an update has just replaced.
+                    reply = reply if await replica.can_generate(serving) else None
+            if serving is None or reply is None or reply.status in (408, 429):
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             if reply.status == 200:
@@ -105,8 +108,8 @@ class VllmBackend:
             problem = f"{chosen.url} {self._router.describe(reply)}"
             if reply.status in (401, 403):
                 raise RunError(f"{problem}. Check rollout.api_key_env")
-            # A 404 may be for an adapter that an update has just replaced.
-            if (reply.status < 500 and reply.status != 404) or (attempts := attempts + 1) == _ATTEMPTS:
+            attempts += reply.status != 503  # which a server may have said while it was paused
+            if reply.status < 500 or attempts == _ATTEMPTS:
                 raise ServerError(problem)
 
     def _body(self, request: Request, ids: list[int], model: str, max_tokens: int) -> dict[str, Any]:

@@ -2,15 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
-_START = re.compile(rf"{OPEN}\s*")
+_TAG = re.compile(rf"{OPEN}\s*|(</think>)")
 _END = re.compile(rf"\s*({CLOSE}|\Z)")
-_THOUGHT = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,19 +18,22 @@ class Call:
     problem: str | None = None
 
 
-def calls_in(text: str) -> Iterator[Call]:
+def calls_in(text: str) -> list[Call]:
     """The JSON says where a call ends, so a tag within its strings is text. A call that is only thought is none."""
-    place = thought.end() if (thought := _THOUGHT.match(text)) else 0
-    while start := _START.search(text, place):
-        rest = text[start.end() :]
+    calls, place = list[Call](), 0
+    while tag := _TAG.search(text, place):
+        place = tag.end()
+        if tag[1]:
+            calls.clear()
+            continue
         try:
-            value, length = json.JSONDecoder().raw_decode(rest)
+            value, length = json.JSONDecoder().raw_decode(text[place:])
         except (ValueError, RecursionError) as error:
-            place = start.end()
-            yield Call(problem=f"the call is not valid JSON: {error}")
+            calls.append(Call(problem=f"the call is not valid JSON: {error}"))
         else:
-            place = start.end() + length
-            yield _call(value) if _END.match(text, place) else Call(problem=f"{CLOSE} must follow the call's JSON")
+            place += length
+            calls.append(_call(value) if _END.match(text, place) else Call(problem=f"{CLOSE} must follow the JSON"))
+    return calls
 
 
 def _call(value: Any) -> Call:

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from agent_workers.tools.tool import ToolError
 from infra.sandbox.sandbox import Limits, Sandbox
 
 
@@ -23,4 +24,5 @@ class Python:
         outcome = self._sandbox.run_program(code)
         if outcome.passed:
             return outcome.printed or "(it printed nothing)"
-        return f"{outcome.printed}\n{outcome.reason}".lstrip("\n")
+        printed = f". It had printed:\n{outcome.printed}" if outcome.printed else ""
+        raise ToolError(outcome.reason.removeprefix("error: ") + printed)

@@ -8,9 +8,10 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from infra.errors import InputError
@@ -19,8 +20,8 @@ CONVERSATION = "chat"
 _THREADS = 64
 
 
-class BadArguments(Exception):
-    pass
+class ToolError(Exception):
+    """Its text goes to the model as it stands."""
 
 
 class _WithoutTitles(GenerateJsonSchema):
@@ -56,14 +57,15 @@ class Tool:
         self.schema = {"type": "function", "function": described}
 
     async def call(self, arguments: Mapping[str, Any], chat: Any) -> Any:
-        """Raises BadArguments, or whatever the function raises."""
+        """Raises ToolError, or whatever the function raises."""
         try:
             values = {self._names[key]: value for key, value in self._arguments.model_validate(arguments)}
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            raise BadArguments("; ".join(problems)) from None
+            raise ToolError(f"wrong arguments: {'; '.join(problems)}") from None
         call = partial(self._function, **values, **self._kwargs, **({CONVERSATION: chat} if self._takes_chat else {}))
-        return await call() if self._is_async else await _in_a_thread(call)
+        result = call() if self._is_async else await _in_a_thread(call)
+        return await result if inspect.isawaitable(result) else result
 
 
 def _field(parameter: inspect.Parameter, meanings: Mapping[str, str]) -> tuple[Any, Any]:
@@ -72,6 +74,8 @@ def _field(parameter: inspect.Parameter, meanings: Mapping[str, str]) -> tuple[A
     if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
         raise TypeError(f"its parameter {parameter.name!r} cannot be passed by name")
     meaning: dict[str, Any] = {"description": meanings[parameter.name]} if parameter.name in meanings else {}
+    if isinstance(parameter.default, FieldInfo):
+        return Annotated[parameter.annotation, parameter.default], Field(alias=parameter.name, **meaning)
     default = ... if parameter.default is parameter.empty else parameter.default
     return parameter.annotation, Field(default, alias=parameter.name, **meaning)
 

@@ -5,18 +5,17 @@ import contextlib
 import json
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import lru_cache
-from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from pydantic_core import to_json
 
 from agent_workers.conversation import Conversation, Reply
-from agent_workers.timeouts import excused
+from agent_workers.timeouts import excused, wait_out
 from agent_workers.tools.calls import Call, calls_in
-from agent_workers.tools.tool import BadArguments, Tool
+from agent_workers.tools.tool import Tool, ToolError
 from infra import usercode
-from infra.errors import InputError, ReportedError, Unavailable
+from infra.errors import InputError, RunError, Unavailable
 from infra.messages.sample import text_of
 
 BUILTINS = {"calculator": "agent_workers.tools.calculator:calculator", "python": "agent_workers.tools.python:Python"}
@@ -65,14 +64,14 @@ class Tools:
         """Have the model reply, and answer its calls, until a reply has none. That reply is returned.
 
         At the limit on turns, the last reply's calls are not run, and its `stop_reason` is "turns".
-        Each call is noted in `chat.evidence["tool_calls"]`.
+        Unless `chat` is a fork, each call is noted in `chat.evidence["tool_calls"]`.
         """
         chat._offer([tool.schema for tool in self._tools.values()])
-        noted = chat.evidence.setdefault("tool_calls", [])
+        noted = [] if chat._is_fork else chat.evidence.setdefault("tool_calls", [])
         for turns_left in range(self._max_turns - 1, -1, -1):
             reply = await chat.generate()
             # The whole message is read, since a prompt may have written the start of a call.
-            calls = list(islice(calls_in(text_of(chat._transcript.messages[-1])), self._max_calls + 1))
+            calls = calls_in(text_of(chat._transcript.messages[-1]))[: self._max_calls + 1]
             if not calls or reply.stop_reason == "length":
                 return reply
             if not turns_left:
@@ -95,11 +94,10 @@ class Tools:
                     result = await tool.call(call.arguments, chat)
                 return result if isinstance(result, str) else to_json(result, fallback=str).decode(), False
             except Unavailable as outage:
-                with excused():
-                    await asyncio.sleep(outage.delay)
-            except BadArguments as error:
-                return f"wrong arguments: {error}", True
-            except ReportedError:
+                await wait_out(outage.delay, f"the tool {tool.name!r}: {outage}")
+            except ToolError as error:
+                return str(error), True
+            except RunError:
                 raise
             except (Exception, SystemExit) as error:
                 late = f"the tool did not answer within {self._timeout:g} s"
@@ -142,7 +140,7 @@ def _loaded(use: str, kwargs: str) -> Tool:
 
 
 def _shortened(text: str, limit: int) -> str:
-    """Both ends are kept: a program's error comes last."""
+    """Both ends are kept: the end of a program's output says most."""
     if len(text) <= limit:
         return text
     return f"{text[: limit - limit // 2]}\n[{len(text) - limit} characters left out]\n{text[len(text) - limit // 2 :]}"

@@ -30,9 +30,10 @@ def unpacker(**options: Any) -> msgpack.Unpacker:
 
 
 def is_too_deep(value: Any) -> bool:
+    """A value that contains itself is. Each container counts once on a level, or it would multiply."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
         if not containers:
             return False
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]

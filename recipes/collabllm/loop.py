@@ -5,7 +5,7 @@ from typing import Any
 
 from simulator import Simulator
 
-from rewardstream import ChatModel, Conversation, ServerError
+from rewardstream import ChatModel, Conversation, Reply, ServerError
 
 Messages = list[dict[str, Any]]
 
@@ -23,21 +23,21 @@ class CollabLoop:
         outcomes = await asyncio.gather(*(self._future(chat.fork()) for _ in range(self._futures)))
         futures = [outcome for outcome in outcomes if not isinstance(outcome, ServerError)]
         if not futures:
-            raise ServerError(f"the simulated user failed in every future: {outcomes[0]}")
+            raise ServerError(f"it failed in every future: {outcomes[0]}")
         chat.evidence.update(futures=futures, futures_started=self._futures)
 
     async def _future(self, chat: Conversation) -> Messages | ServerError:
+        """One that a server refuses, or that does not fit the policy's context, is missing."""
         start = len(chat.messages)
-        for _ in range(self._turns):
-            try:
+        try:
+            for _ in range(self._turns):
                 words, is_last = await self._simulator.reply(chat.extra["task"], chat.extra["question"], chat.messages)
-            except ServerError as error:
-                return error
-            if words or not is_last:
-                chat.add("user", words)
-            if is_last:
-                break
-            reply = await chat.generate()
-            if not reply.text and reply.stop_reason == "length":  # the policy's context is full
-                break
+                if words or not is_last:
+                    chat.add("user", words)
+                if is_last:
+                    break
+                if await chat.generate() == Reply("", "length"):
+                    raise ServerError("the policy's context is full")
+        except ServerError as error:
+            return error
         return chat.messages[start:]

@@ -70,6 +70,11 @@ async def until_healthy(urls: Sequence[str], supervisor: Supervisor) -> None:
         await together(*map(_until_healthy, urls))
 
 
+def check_program(key: str, command: Sequence[str]) -> None:
+    if not command or not shutil.which(command[0]):
+        raise InputError(f"{key}.command: there is no program {list(command[:1])}. Install vLLM, or give `urls`")
+
+
 def _launch(
     key: str,
     server: ServerSettings,
@@ -79,8 +84,7 @@ def _launch(
     seed: int = 0,
 ) -> list[str]:
     """With more GPUs than replicas, each replica spreads its model over its share of them."""
-    if not server.command or not shutil.which(server.command[0]):
-        raise InputError(f"{key}.command: there is no program {server.command[:1]}. Install vLLM, or give `urls`")
+    check_program(key, server.command)
     ports, share = _free_ports(server.replicas), max(1, len(server.devices) // server.replicas)
     for replica, port in enumerate(ports):
         command = [*server.command, server.model, "--host", "127.0.0.1", "--port", str(port), *flags]

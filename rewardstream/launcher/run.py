@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 from collections.abc import Mapping, Sequence
@@ -112,7 +113,9 @@ class _Launch:
         self, role: str, threads: int, options: Sequence[str] = (), settings: Mapping[str, str] | None = None
     ) -> Started:
         environment = {**os.environ, **thread_environment(threads), **(settings or {})}
-        return self._roles.start_role(role, self._arguments, environment, options)
+        # An argument that empties a list of URLs would beat the variable that has those of the launched servers.
+        arguments = [word for word in self._arguments if not (settings and re.search(r"\.urls=(\[ *]|null)?$", word))]
+        return self._roles.start_role(role, arguments, environment, options)
 
 
 def _launched(served: Config, policy_urls: Sequence[str]) -> dict[str, str]:

@@ -21,9 +21,12 @@ from trainer.lease import Lease
 
 LOOPS = """
 import asyncio, re, sys, time
-from rewardstream import Unavailable
+from rewardstream import Tools, Unavailable
 
 STARTS = []
+
+async def leave():
+    sys.exit(3)
 
 async def moody(chat):
     mood = chat.extra["mood"]
@@ -37,6 +40,15 @@ async def moody(chat):
         1 / 0
     if mood == "exits":
         sys.exit(0)
+    if mood == "exits in a task":
+        await asyncio.gather(leave())
+    if mood == "names no tool":
+        Tools(["calculater"])
+    if mood == "cycle":
+        chat.evidence["kept"] += [chat.evidence] * 3
+    if mood == "threads":
+        await asyncio.gather(*(asyncio.to_thread(time.sleep, 5) for _ in range(40)))
+    await asyncio.to_thread(lambda: None)
     if mood == "outage" and STARTS.count(mood) < 3:
         raise Unavailable(0.4)
     if mood == "sleeps":
@@ -88,6 +100,10 @@ async def test_a_loop_that_raises_or_hangs_fails_its_own_sample_only(tmp_path, t
     errors = {
         "raises": r"ZeroDivisionError: division by zero \(loops.py, line \d+\)",
         "exits": "SystemExit",
+        "exits in a task": r"a task raised SystemExit\(3\)",
+        "names no tool": "'calculater' is not a built-in",
+        "cycle": "nested deeper",
+        "threads": "timed out",
         "hangs": "timed out after 0.6 s",
         "sleeps": r"held up all other loops for 0.6 s.* \(loops.py",
         "spins": "held up all other loops",

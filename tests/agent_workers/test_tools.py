@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import json
 import shutil
 import threading
@@ -6,6 +7,7 @@ import time
 from typing import Literal
 
 import pytest
+from pydantic import Field
 
 from agent_workers.tools.calculator import calculator
 from agent_workers.tools.calls import calls_in
@@ -72,6 +74,7 @@ def test_the_schema_comes_from_the_signature():
             '<tool_call>{"name": "echo", "arguments": {"x": 1,</tool_call>' + call("echo", s="ok"),
             ["Error: the call is not valid JSON", "ok"],
         ),
+        (f"maybe {call('echo', s='no')}</think>{call('echo', s='</think>')}", ["</think>"]),
         ("<tool_call>[1]</tool_call>", ["Error: a call must look like"]),
         ('<tool_call>{"name": "echo", "arguments": "s"}</tool_call>', ["Error: a call must look like"]),
         (call("other"), ["Error: there is no tool 'other'. The tools are echo"]),
@@ -85,7 +88,7 @@ async def test_calls_are_run_and_mistakes_go_back_to_the_model(results, text, ex
 
 
 def test_deep_json_is_a_malformed_call():
-    assert "not valid JSON" in next(calls_in("<tool_call>" + "[" * 100_000)).problem
+    assert "not valid JSON" in calls_in("<tool_call>" + "[" * 100_000)[0].problem
 
 
 async def test_calls_run_together_and_answer_in_order(results):
@@ -183,6 +186,20 @@ async def test_python_runs_in_the_sandbox(results, tmp_path):
     found = await results(
         [{"use": "python", "kwargs": {"seconds": 2}}], "".join(call("python", code=p) for p in programs)
     )
-    assert found[:2] == ["42\n", "so far\n\nerror: ZeroDivisionError: division by zero"]
-    assert found[2].startswith("error: FileNotFoundError")
-    assert found[3] == "start\n\ntime: it ran for more than 2 s"
+    assert found[:2] == ["42\n", "Error: ZeroDivisionError: division by zero. It had printed:\nso far\n"]
+    assert found[2].startswith("Error: FileNotFoundError")
+    assert found[3] == "Error: time: it ran for more than 2 s. It had printed:\nstart\n"
+
+
+async def test_pydantic_defaults_and_decorated_async_tools_work_and_a_forks_calls_are_not_noted(results, real_model):
+    async def plan(days: int = Field(3, ge=1, description="How long")) -> int:
+        return days
+
+    wrapped = functools.wraps(plan)(lambda **arguments: plan(**arguments))
+    found = await results([wrapped], call("plan") + call("plan", days=0))
+    assert found[0] == "3" and "greater than or equal to 1" in found[1]
+    assert "How long" in str(Tools([plan])._tools["plan"].schema)
+    run = Recorded(chat_format(real_model, "smollm2"))
+    run.will_say(call("plan"), "done")
+    await Tools([plan]).converse(run.chat.fork())
+    assert run.chat.evidence == {}

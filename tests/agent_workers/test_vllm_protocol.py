@@ -139,6 +139,35 @@ async def test_a_replica_that_hangs_loses_nothing(start, monkeypatch):
         assert len(a.requests) == 8
 
 
+async def test_a_replica_that_hangs_in_a_load_loses_nothing(start, monkeypatch):
+    monkeypatch.setattr(replica, "ANSWER_SECONDS", 1.0)
+    async with FakeVllm() as a, FakeVllm() as b, start([a, b]) as run:
+        b._load = lambda folder: asyncio.Future()
+        await run.publish(0)
+        run.ask(0, prompts=2)
+        await run.finish()
+        assert len(a.requests) == 8
+
+
+async def test_errors_for_all_are_an_outage_and_errors_for_one_prompt_fail_it(start):
+    async with FakeVllm() as server, start([server]) as run:
+        await run.publish(0)
+        await run.until(lambda: server.version == "v0")
+        server.refuses = lambda body: 500
+        run.ask(0)
+        await asyncio.sleep(2)
+        server.refuses = lambda body: None
+        await run.finish()
+        server.refuses = lambda body: 500 if len(body["prompt"]) > 2 else None
+        run.ask(0)
+        await run.until(lambda: len(published(run.redis, run.broker)) == 8)
+        assert all("answered 500" in trajectory.error for trajectory in published(run.redis, run.broker)[4:])
+        server.refuses = lambda body: 500
+        await run.publish(1)
+        with pytest.raises(RunError, match=r"3 updates in a row have failed.*answered 500"):
+            await run.workers[0]
+
+
 async def test_a_conversation_stays_on_its_replica_and_within_the_servers_context(start, tmp_path):
     code = """
         async def talk(chat):

@@ -15,6 +15,7 @@ class FakeVllm:
         self.seconds_per_token, self.context, self.port = seconds_per_token, context, 0
         self.loads, self.requests, self.events = [], [], []
         self.ignores_loads = self.raw_log_probs = False
+        self.refuses = lambda body: None
         self.forget()
 
     def forget(self):
@@ -79,6 +80,8 @@ class FakeVllm:
     async def _complete(self, body):
         if body["model"] not in ["served", *self.adapters]:
             return web.json_response({}, status=404)
+        if status := self.refuses(body):
+            return web.json_response({}, status=status)
         if "prompt_logprobs" in body:
             pairs = zip(self.probe["ids"][1:], self.probe["log_probs"], strict=True)
             given = [None, *({token: {"logprob": value}} for token, value in pairs)]
