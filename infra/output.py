@@ -22,6 +22,8 @@ class OutputFolder:
         self.failures = root / "failures"
         self.tensorboard = root / "tensorboard"
         self.offline = root / "offline"
+        self.rewound = root / "rewound"
+        self.lock = root / "trainer.lock"
         self.redis = root / "redis"
 
     def results(self) -> list[Path]:
@@ -34,6 +36,7 @@ class OutputFolder:
             self.failures,
             self.tensorboard,
             self.offline,
+            self.rewound,
         ]
         return [*reports, self.final, self.journal, self.checkpoints, self.weights]
 

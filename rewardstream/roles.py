@@ -102,13 +102,13 @@ async def run_reward_worker(
 async def run_trainer(config: Config, stop: Stop, *, fresh: bool) -> int:
     """Each of `trainer.devices` is a rank."""
     from trainer.loop import train
-    from trainer.team import assembled, follow, is_follower
+    from trainer.team import assembled, follow, is_follower, under_torchrun
     from trainer.trackers import check_installed
 
     config.require("model", "data", "trainer")
     check_installed(config)
     devices = config.trainer.devices
-    if devices and int(os.environ.get("LOCAL_WORLD_SIZE", len(devices))) != len(devices):
+    if devices and under_torchrun() and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) != len(devices):
         raise InputError(f"trainer.devices has {len(devices)}, and torchrun has started another number of ranks here")
     os.environ.update(device_environment(devices, 0, len(devices)))
     if is_follower():
@@ -121,7 +121,7 @@ async def run_trainer(config: Config, stop: Stop, *, fresh: bool) -> int:
             await queue_evaluation(config, step)
 
     async with _connect(config) as broker, assembled(len(devices)) as team:
-        if "WORLD_SIZE" in os.environ:  # the others must find us, also if there is nothing left to do
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # the others must find us, also if there is nothing left to do
             await race(team.join(), team.failure(), stop.wait())
         await train(config, broker, team, stop, on_checkpoint, fresh=fresh)
     return 0

@@ -9,18 +9,28 @@ import torch
 from infra.errors import InputError
 from infra.settings.schema import LoraSettings
 
+_ALL = "all-linear"
+
 
 def adapter_config(settings: LoraSettings) -> Any:
     from peft import LoraConfig
 
     options: dict[str, Any] = {"r": settings.rank, "lora_alpha": settings.alpha, "task_type": "CAUSAL_LM"}
-    return LoraConfig(**options, target_modules=settings.modules or "all-linear")
+    return LoraConfig(**options, target_modules=_ALL if settings.modules in ([], [_ALL]) else settings.modules)
 
 
 def add_adapter(model: Any, settings: LoraSettings, seed: int) -> None:
     """Freezes the other weights. The adapter starts out the same for one seed, so the journal can be replayed."""
     from peft import inject_adapter_in_model
 
+    tied = {name.rpartition(".")[0] for pair in (model.all_tied_weights_keys or {}).items() for name in pair}
+    for wanted in settings.modules if settings.modules != [_ALL] else ():
+        if not (found := {name for name, _ in model.named_modules() if f".{name}".endswith(f".{wanted}")}):
+            raise InputError(f"trainer.lora.modules: the model has no module {wanted!r}")
+        if found & tied:
+            raise InputError(
+                f"trainer.lora.modules: {wanted!r} shares its weights, so an adapter on it cannot be merged"
+            )
     torch.manual_seed(seed)
     try:
         inject_adapter_in_model(adapter_config(settings), model)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -34,14 +35,24 @@ def _attend(
     if not blocks:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     queries, keys, values = (tensor.split([block.size for block in blocks], dim=2) for tensor in (query, key, value))
-    outputs = []
-    for block, mask, q, k, v in zip(blocks, block_masks, queries, keys, values, strict=True):
-        if block.behind is not None:
-            k, v = torch.cat([keys[block.behind], k], dim=2), torch.cat([values[block.behind], v], dim=2)
+
+    def attend(place: int, q: Tensor, k: Tensor, v: Tensor, *behind: Tensor) -> Tensor:
+        size, mask = blocks[place].size, block_masks[place]
+        if behind:
+            k, v = torch.cat([behind[0], k], dim=2), torch.cat([behind[1], v], dim=2)
             if mask is None:
                 # The causal kernels need no mask, but as many queries as keys. The extra outputs are dropped.
-                q = torch.nn.functional.pad(q, (0, 0, k.shape[2] - block.size, 0))
-        outputs.append(sdpa_attention_forward(module, q, k, v, mask, **options)[0][:, -block.size :])
+                q = torch.nn.functional.pad(q, (0, 0, k.shape[2] - size, 0))
+        output: Tensor = sdpa_attention_forward(module, q, k, v, mask, **options)[0][:, -size:]
+        return output.clone() if behind and mask is None else output
+
+    outputs = []
+    for place, (block, *own) in enumerate(zip(blocks, queries, keys, values, strict=True)):
+        behind = () if block.behind is None else (keys[block.behind], values[block.behind])
+        # Each response has its own copy of the prompt's keys. Of a long prompt, that is made again and not kept.
+        is_large = behind and behind[0].shape[2] > 2 * block.size
+        arguments: list[Any] = [place, *own, *behind]
+        outputs.append(checkpoint(attend, *arguments, use_reentrant=False) if is_large else attend(*arguments))
     return torch.cat(outputs, dim=1), None
 
 

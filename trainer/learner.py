@@ -99,7 +99,9 @@ class Learner:
     def _backward(self, packs: Sequence[Pack], step: "_Step", scale: int, is_first: bool) -> None:
         """`scale` undoes the ranks' averaging, and makes a minibatch's gradient as large as a whole step's."""
         if self._wrapper is None:
-            self._wrapper = self.policy if self._sharded else self._ranks.replicate(self.policy)
+            config = self.policy.model.config
+            has_other_parts = config.get_text_config() is not config  # such as a vision tower, which text never reaches
+            self._wrapper = self.policy if self._sharded else self._ranks.replicate(self.policy, has_other_parts)
         for left, pack in zip(range(len(packs) - 1, -1, -1), packs, strict=True):
             with deferred_sync(self._wrapper, left > 0):
                 log_probs, entropies = self._wrapper(pack)

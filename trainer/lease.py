@@ -27,7 +27,9 @@ class Lease:
             log.warning("waiting up to %g s for the lease of an earlier trainer to end", self._broker.lease)
             while expiry := await self._act("acquire"):
                 if expiry != first_expiry:
-                    raise InputError("another trainer is at work on this run. Stop it, or give this run another name")
+                    raise InputError(
+                        "another trainer is at work on this run. Stop it, or choose another `run` and `output`"
+                    )
                 await asyncio.sleep(min(1.0, self._broker.lease / 6))
         return self
 

@@ -28,7 +28,8 @@ from trainer.journal import Journal, Page
 from trainer.lease import Lease
 from trainer.logbook import Logbook
 from trainer.metrics import Line, describe, eval_metrics, step_metrics
-from trainer.record import Record, delete_results, open_record
+from trainer.record import Record, claimed, delete_results, open_record
+from trainer.rewind import rewind_if_needed
 from trainer.saves import Saved, Saves
 from trainer.schedule import admit_until, is_evaluated, to_drop
 from trainer.setup import Setup
@@ -60,7 +61,8 @@ async def train(
             if fresh:
                 delete_results(OutputFolder(config.output))
                 await lease.empty_redis(config.pools)
-            trainer = _Trainer(config, broker, lease, await open_record(config, broker), team, stop)
+            record = await rewind_if_needed(config, lease, await open_record(config, broker))
+            trainer = _Trainer(config, broker, lease, record, team, stop)
             identity = Report(name=worker_name(), stage=TRAINING, ranks=int(os.environ.get("WORLD_SIZE", 1)))
             await race(trainer.run(on_checkpoint), lease.keep(), beat(broker, identity, lambda: trainer.totals))
 
@@ -69,7 +71,8 @@ async def train(
         if trainer and trainer.has_caught_up:
             await stop.urgent.wait()
 
-    await race(work(), until_it_must_end(), team.failure())
+    with claimed(config, broker):
+        await race(work(), until_it_must_end(), team.failure())
 
 
 class _Stopped(Exception):
@@ -107,7 +110,9 @@ class _Trainer:
             if self._record.finished != self._step or self._step < self._settings.steps:
                 return
         await self._lease.publish(Progress(policy_version=self._step, phase="done"))
-        await broker.call("XGROUP", "DESTROY", keys.trajectories, TRAINER)  # or clients' samples would pile up
+        # The group would make clients' samples pile up. It stays only to keep rollouts beyond a lowered `steps`.
+        if int(await broker.call("HGET", keys.state, "admitted") or 0) <= self._position:
+            await broker.call("XGROUP", "DESTROY", keys.trajectories, TRAINER)
         remove(self._output.weights)
         log.info("finished at step %d. The model is in %s", self._step, self._output.final)
 
@@ -148,6 +153,8 @@ class _Trainer:
                 await compute(self._journal.write, page := replace(page, settings=self._settings))
                 await compute(self._archive, page)
                 await self._report(await self._learn(page, times) | times.line())
+        if self._step // self._settings.checkpoint_every > saved.step // self._settings.checkpoint_every:
+            await self._save()
         self.has_caught_up = True
 
     async def _take_step(self) -> None:

@@ -51,10 +51,15 @@ class Ranks:
 
     def shard(self, module: nn.Module, layers: Iterable[nn.Module]) -> None:
         """FSDP2, in place. `Accelerator.prepare` would do this on GPUs only, and the CPU is to run the same code."""
-        from accelerate import FullyShardedDataParallelPlugin
+        from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
         from accelerate.utils import fsdp2_prepare_model
+        from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy
 
+        # The default mesh is on the device that torch was built for, also where there is none.
+        layout = self._accelerator.state.parallelism_config = ParallelismConfig(dp_shard_size=self.count)
+        mesh = init_device_mesh(self.device.type, (self.count,), mesh_dim_names=tuple(layout.fsdp_dim_names))
+        self._accelerator.state.device_mesh = mesh
         self._accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
             fsdp_version=2,
             auto_wrap_policy="transformer_based_wrap",
@@ -64,11 +69,13 @@ class Ranks:
             cpu_ram_efficient_loading=False,
         )
         fsdp2_prepare_model(self._accelerator, module)
+        self._accelerator.state.parallelism_config = self._accelerator.state.device_mesh = None
 
-    def replicate(self, module: nn.Module) -> nn.Module:
+    def replicate(self, module: nn.Module, has_unused: bool) -> nn.Module:
         """DDP. Its hooks do not survive a move of the weights, so drop the wrapper before, and make another."""
         if self.count == 1:
             return module
+        self._accelerator.ddp_handler.find_unused_parameters = has_unused
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about an argument of accelerate's
             wrapper: nn.Module = self._accelerator.prepare_model(module)
         self._accelerator._models.clear()

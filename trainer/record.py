@@ -1,6 +1,9 @@
 """`run.json`: which run an output folder holds. Its id is in Redis too, so the two cannot be mixed up."""
 
+import contextlib
+import fcntl
 import secrets
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
@@ -53,6 +56,22 @@ async def open_record(config: Config, broker: Broker) -> Record:
             f"Give this one another name in `run`. {_START_AGAIN}"
         )
     return record
+
+
+@contextlib.contextmanager
+def claimed(config: Config, broker: Broker) -> Iterator[None]:
+    """Refuse a folder that a live trainer has under another name or Redis. Within one run, the lease decides."""
+    output, ours = OutputFolder(config.output), f"{config.run!r} on {broker.address}"
+    check_is_ours(output)
+    output.root.mkdir(parents=True, exist_ok=True)
+    with output.lock.open("a+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            output.lock.write_text(ours)
+        except BlockingIOError:
+            if (theirs := output.lock.read_text()) not in ("", ours):
+                raise InputError(f"the run {theirs} is at work in {output.root}. Choose another `output`") from None
+        yield
 
 
 def check_is_ours(output: OutputFolder) -> None:

@@ -73,8 +73,8 @@ async def assembled(ranks: int) -> AsyncIterator[Team]:
     followers: list[asyncio.subprocess.Process] = []
     with tempfile.TemporaryDirectory(prefix="rewardstream-") as private:
         try:
-            if ranks > 1 and "WORLD_SIZE" not in os.environ:
-                os.environ.update(_environment(0, ranks, private))
+            if not under_torchrun():
+                os.environ.update(_environment(0, max(1, ranks), private))
                 for rank in range(1, ranks):
                     variables = {**os.environ, **_environment(rank, ranks, private)}
                     followers.append(await spawn(python_module("trainer.team"), env=variables))
@@ -84,8 +84,13 @@ async def assembled(ranks: int) -> AsyncIterator[Team]:
                 kill_group(process)
 
 
+def under_torchrun() -> bool:
+    """Job schedulers set RANK and WORLD_SIZE too."""
+    return "LOCAL_RANK" in os.environ
+
+
 def is_follower() -> bool:
-    return int(os.environ.get("RANK", 0)) > 0 and "WORLD_SIZE" in os.environ
+    return under_torchrun() and int(os.environ.get("RANK", 0)) > 0
 
 
 def follow() -> int:

@@ -40,7 +40,9 @@ class Broker:
         """The monotonic time at which a call last failed."""
         address = Address.parse(url)
         self._redis = address.connect(redis.asyncio, protocol=2, socket_timeout=30, retry=Retry(NoBackoff(), 0))
-        self._redis.response_callbacks.clear()
+        for command in list(self._redis.response_callbacks):
+            if not command.startswith(("COMMAND", "CLUSTER")):  # by which a Cluster's client finds its way
+                del self._redis.response_callbacks[command]
         self._is_cluster = address.kind == "cluster"
         self.address = str(address)
         """The server, without its password."""

@@ -24,7 +24,8 @@ from rewardstream.launcher.scoring import start_workers
 from rewardstream.launcher.server import connected
 from rewardstream.launcher.supervisor import Started, Supervisor
 from trainer.lease import Lease
-from trainer.record import check_is_ours, delete_results, open_record
+from trainer.record import check_is_ours, claimed, delete_results, open_record
+from trainer.rewind import rewind_if_needed
 from trainer.trackers import check_installed
 
 
@@ -64,12 +65,15 @@ class _Launch:
 
     async def run(self, *, fresh: bool) -> None:
         config, broker, output = self._config, self._broker, OutputFolder(self._config.output)
-        async with Lease(broker) as lease:
-            if fresh:
-                await lease.empty_redis(config.pools)
-            elif ((await open_record(config, broker)).finished or 0) >= config.trainer.steps:
-                show(f"This run has reached step {config.trainer.steps}. Raise trainer.steps to go on, or use --fresh.")
-                return
+        with claimed(config, broker):
+            async with Lease(broker) as lease:
+                if fresh:
+                    await lease.empty_redis(config.pools)
+                elif ((record := await open_record(config, broker)).finished or 0) >= config.trainer.steps:
+                    show(f"This run has reached step {record.finished}. Raise trainer.steps to go on, or use --fresh.")
+                    return
+                else:
+                    await rewind_if_needed(config, lease, record)
         threads = share_cores(usable_cores(), config.rollout.workers, config.trainer.max_staleness)
         # The producer and the workers check the data, the rewards and the agents. Only then are old results deleted.
         producer = self._start("producer", 1)
@@ -113,6 +117,7 @@ class _Launch:
         self, role: str, threads: int, options: Sequence[str] = (), settings: Mapping[str, str] | None = None
     ) -> Started:
         environment = {**os.environ, **thread_environment(threads), **(settings or {})}
+        environment.pop("LOCAL_RANK", None)  # our trainer is not one of torchrun's
         # An argument that empties a list of URLs would beat the variable that has those of the launched servers.
         arguments = [word for word in self._arguments if not (settings and re.search(r"\.urls=(\[ *]|null)?$", word))]
         return self._roles.start_role(role, arguments, environment, options)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -112,6 +113,8 @@ class Jobs:
         worker = _JobWorker([self._queue], connection=self._redis, worker_ttl=17, maintenance_interval=60, **options)  # type: ignore[arg-type]
         if until_done:
             worker.is_done = self._is_done
+        for number in (signal.SIGINT, signal.SIGTERM):  # until RQ has its own handlers, there is no job to finish
+            signal.signal(number, lambda *_: os._exit(0))
         worker.work(logging_level="WARNING")
         if not worker._stop_requested and worker._shutdown_requested_date is None and not worker.is_done():
             raise RunError("the job worker has lost its connection to Redis")

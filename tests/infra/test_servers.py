@@ -76,9 +76,9 @@ async def test_tls_and_the_acl_of_the_docs(start, served, commands, tmp_path):
     url = f"rediss://rewardstream:p%40ss@localhost:{tls}?ssl_ca_certs={tmp_path}/cert&{own}"
     served(url)()
     jobs = commands.start("jobs", "work", "config.yaml", env={"REWARDSTREAM_REDIS__URL": url})
-    wait_for(lambda: client.keys("rq:worker:*"))
+    wait_for(lambda: any(client.hget(key, "state") == b"idle" for key in client.keys("rq:worker:*")))
     jobs.terminate()
-    assert (jobs.wait(), client.acl_log()) == (0, [])
+    assert (jobs.wait(20), client.acl_log()) == (0, [])
     assert "ssl_ca_certs" in await refusal(f"rediss://localhost:{tls}?{own}")
     assert "does not let the user" in await refusal(url, run="another")
     assert "refused the user or password" in (message := await refusal(url.replace("p%40ss", "hunter2")))

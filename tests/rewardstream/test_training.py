@@ -114,6 +114,25 @@ def test_sigterm_saves_and_two_ranks_go_on_with_more_steps_and_an_empty_redis(co
     assert len(step_lines(tmp_path)) == steps
 
 
+def test_deleting_a_checkpoint_goes_back_to_the_one_before(commands, tmp_path, tiny_model, redis_server, run_name):
+    write_project(tmp_path, tiny_model, run=run_name, redis={"url": redis_server.url})
+    run = commands.start(
+        "run", "config.yaml", "trainer.steps=8", "rewards.letters.kwargs.seconds=0.05", env={"WORLD_SIZE": "2"}
+    )
+    wait_for(lambda: step_lines(tmp_path) or run.poll() is not None, 120)
+    assert "is at work in" in commands.run("trainer", "config.yaml", "run=another", status=2).stderr
+    assert run.wait() == 0, run.log.read_text()
+    (tmp_path / "out/checkpoints/000008/optimizer-0.safetensors").unlink()
+    assert "000008 is damaged" in commands.run("trainer", "config.yaml", status=2).stderr
+    shutil.rmtree(tmp_path / "out/checkpoints/000008")
+    assert "going back from step 8 to step 4" in commands.run("run", "config.yaml", "trainer.steps=10").stderr
+    assert [line["step"] for line in step_lines(tmp_path)] == list(range(1, 11))
+    assert list(Counter(row["extra"]["row"] for row in archived(tmp_path)).values()) == [4] * 40
+    assert len(list(tmp_path.glob("out/rewound/*/archive/*"))) == 4
+    shutil.rmtree(tmp_path / "out/checkpoints")
+    assert "its checkpoints and its journal are gone" in commands.run("run", "config.yaml", status=2).stderr
+
+
 def test_torchrun_starts_the_ranks(tmp_path, tiny_model, redis_server, run_name, commands):
     """Its store listens on every address, so it gets a network of its own."""
     if not shutil.which("bwrap"):

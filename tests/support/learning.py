@@ -27,11 +27,14 @@ REWARDS = [
 LENGTHS = {"short": [1, 2, 5, 5], "long": [700, 1, 90, 300]}
 
 
-def make_groups(lengths, rewards=REWARDS):
+def make_groups(lengths, rewards=REWARDS, prompt_length=0):
     """Some tokens within a response are masked, as a tool's reply would be."""
     chance, groups = random.Random(0), []
     for group_rewards in rewards:
-        prompt, group = [1, 2, 3] + [chance.randrange(VOCABULARY) for _ in range(chance.randrange(8))], []
+        prompt, group = (
+            [1, 2, 3] + [chance.randrange(VOCABULARY) for _ in range(prompt_length + chance.randrange(8))],
+            [],
+        )
         for length, reward in zip(lengths, group_rewards, strict=True):
             ids = np.array(prompt + [chance.randrange(6, 9) for _ in range(length)], dtype="<i4")
             mask = np.array([False] * len(prompt) + [n % 4 != 2 for n in range(length)])

@@ -24,6 +24,7 @@ SCENARIOS = {
     "small micro-batches": (make_groups(LENGTHS["long"]), {"micro_batch_tokens": 100, "gradient_checkpointing": True}),
     "one rank has nothing": (make_groups([30, 90], [[0.0, 1.0]]), {"mask_truncated": True}),
     "kl and minibatches": (make_groups(LENGTHS["short"]), {"kl": 0.5, "minibatches": 2, "loss": "decoupled"}),
+    "a long prompt": (make_groups([3, 200, 9, 4], prompt_length=600), {"gradient_checkpointing": True}),
     "adapter": (make_groups(LENGTHS["short"]), {"kl": 0.5, "lora": {"rank": 4}, "gradient_checkpointing": True}),
 }
 

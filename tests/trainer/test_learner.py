@@ -80,19 +80,22 @@ def test_only_what_is_needed_is_computed():
 def test_memory_grows_with_the_length_of_responses_and_not_its_square():
     policy = make_learner(make_model(), budget=100_000).policy
 
-    def bytes_kept_for_backward(length):
+    def bytes_kept_for_backward(length, prompt=50, responses=2):
         sizes = {}
 
         def note(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
-        [pack] = policy.packs([[Tokens.single_turn([1] * 50, [first] * length, [-1.0] * length) for first in (6, 7)]])
+        [pack] = policy.packs(
+            [[Tokens.single_turn([1] * prompt, [6] * length, [-1.0] * length) for _ in range(responses)]]
+        )
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             policy(pack)
         return sum(sizes.values())
 
     assert 3 < bytes_kept_for_backward(4000) / bytes_kept_for_backward(1000) < 4.2
+    assert bytes_kept_for_backward(9, prompt=3000, responses=64) < 1.2 * bytes_kept_for_backward(1730)
 
 
 IDS = st.lists(st.integers(0, 2), min_size=1, max_size=4) | st.integers(100, 600).map(lambda n: [1] * n)

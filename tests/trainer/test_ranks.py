@@ -12,12 +12,15 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from infra.errors import InputError
 from infra.messages.tokens import Tokens
 from infra.models.weights import load_published
+from infra.settings.schema import LoraSettings
 from tests.support.learning import distance, flat
 from tests.support.models import make_model, make_tokenizer
 from tests.support.parts import ROOT
 from tests.trainer.rank_program import SCENARIOS, run
+from trainer.adapter import add_adapter
 from trainer.balance import balance_metrics, share_out
 from trainer.ranks import Ranks
 from trainer.team import _environment
@@ -127,3 +130,11 @@ def test_balancing_is_logged():
     groups = [[Tokens.single_turn([1], [2] * n, [0.0] * n)] for n in (50, 40, 10, 20)]
     found = {key.partition("/")[2]: value for key, value in balance_metrics([share_out(groups, 2, 4096)]).items()}
     assert found == {"min": 30, "max": 90, "minmax_diff": 60, "balanced_min": 60, "balanced_max": 60}
+
+
+def test_mistakes_in_the_adapters_modules_are_named():
+    add_adapter(model := make_model(), LoraSettings(modules="all-linear"), 0)
+    assert sum(parameter.requires_grad for parameter in model.parameters()) == 2 * 7 * 2
+    for module, message in (("vproj", "has no module 'vproj'"), ("lm_head", "shares its weights")):
+        with pytest.raises(InputError, match=message):
+            add_adapter(make_model(), LoraSettings(modules=["q_proj", module]), 0)
