@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import redis
 from redis.exceptions import RedisError
 from rq import Queue, Worker
-from rq.exceptions import NoSuchJobError, StopRequested
+from rq.exceptions import NoSuchJobError
 from rq.job import Job, JobStatus
 from rq.serializers import JSONSerializer
 
@@ -26,10 +26,11 @@ from infra.settings.load import load_config
 from infra.streams.address import Address
 from infra.streams.keys import Keys
 from rewardstream.launcher.server import find_redis
+from rewardstream.score import SOME_FAILED
 
 EVAL, RESCORE = "rewardstream.eval", "rewardstream.rescore"
 _KEPT_SECONDS = 30 * 24 * 3600
-_SOME_FAILED = 3
+_IDLE_SECONDS = 2
 
 
 class _OwnJob(Job):
@@ -53,10 +54,11 @@ class _OwnJob(Job):
 class _JobWorker(Worker):
     is_done: Any = staticmethod(lambda: False)
 
-    def heartbeat(self, timeout: int | None = None, pipeline: Any = None) -> None:
-        super().heartbeat(timeout, pipeline)
-        if self.get_state() == "idle" and self.is_done():
-            raise StopRequested
+    def dequeue_job_and_maintain_ttl(self, timeout: int | None, max_idle_time: int | None = None) -> Any:
+        """With no job, RQ ends the worker."""
+        while not (found := super().dequeue_job_and_maintain_ttl(timeout, _IDLE_SECONDS)) and not self.is_done():
+            pass
+        return found
 
 
 class Jobs:
@@ -109,8 +111,7 @@ class Jobs:
         """On SIGTERM it finishes the job under way."""
         _OwnJob.config = path, overrides
         options = {"job_class": _OwnJob, "serializer": JSONSerializer, "job_monitoring_interval": 5}
-        # It waits for a job for 15 s less than its time to live, and then looks at the run.
-        worker = _JobWorker([self._queue], connection=self._redis, worker_ttl=17, maintenance_interval=60, **options)  # type: ignore[arg-type]
+        worker = _JobWorker([self._queue], connection=self._redis, worker_ttl=20, maintenance_interval=60, **options)  # type: ignore[arg-type]
         if until_done:
             worker.is_done = self._is_done
         for number in (signal.SIGINT, signal.SIGTERM):  # until RQ has its own handlers, there is no job to finish
@@ -145,6 +146,6 @@ def _perform(path: Path, overrides: Sequence[str], kind: str, argument: Any) -> 
     command = [*python_module("rewardstream"), *options, "--here", "--", str(path), *overrides]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", preexec_fn=die_with(os.getpid()))
     print(done.stderr, end="", file=sys.stderr, flush=True)
-    if done.returncode not in (0, _SOME_FAILED):
+    if done.returncode not in (0, SOME_FAILED):
         raise RunError(done.stderr[-4000:].rpartition("error: ")[2] or f"it ended with status {done.returncode}")
     return json.loads(done.stdout.splitlines()[-1])

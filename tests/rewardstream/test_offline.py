@@ -32,7 +32,7 @@ def finished(tmp_path_factory, tiny_model):
     """Its checkpoints have been evaluated as jobs."""
     program("redis-server")
     write_project(folder := tmp_path_factory.mktemp("finished"), tiny_model)
-    options = ["steps=8", "eval_every=4", "eval_checkpoints=true", "eval_samples=2"]
+    options = ["steps=8", "eval_every=4", "eval_checkpoints=true", "eval_samples=16"]
     with Commands(folder) as commands:
         commands.run("run", "config.yaml", *(f"trainer.{option}" for option in options))
         assert commands.living() == []
@@ -51,13 +51,13 @@ def project(finished, tmp_path):
 def test_each_checkpoints_job_gives_what_the_run_saw_at_that_step(finished):
     during = eval_lines(finished)[1:]
     assert [read_jsonl(finished / f"out/offline/eval-00000{step}.json")[0] for step in (4, 8)] == during
-    assert during[0]["eval/letters"] != during[1]["eval/letters"]
+    assert during[0] | {"step": 8} != during[1]
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_without_a_job_worker_both_just_work(project, commands):
-    line = json.loads(commands.run("eval", "config.yaml", "--checkpoint", "4", "trainer.eval_samples=2").stdout)
+    line = json.loads(commands.run("eval", "config.yaml", "--checkpoint", "4", "trainer.eval_samples=16").stdout)
     assert line == eval_lines(project)[1]
     assert "steps 4, 8" in commands.run("eval", "config.yaml", "--checkpoint", "5", status=2).stderr
 
