@@ -42,7 +42,8 @@ def encode(message: Message) -> dict[bytes, bytes]:
         case Score():
             text.update(pool=message.pool, fingerprint=message.fingerprint, status=message.status)
             text.update(reward=message.reward, pools=None if message.pools == 1 else message.pools)
-            body = {name: getattr(message, name) for name in ("rewards", "metrics", "failed", "error", "traceback")}
+            body = {name: getattr(message, name) for name in ("rewards", "metrics", "error", "traceback")}
+            body |= {"failed": message.failed} if message.failed else {}
     fields = _text_fields(text)
     fields[b"body"] = pack(body)
     if isinstance(message, Trajectory) and message.tokens:

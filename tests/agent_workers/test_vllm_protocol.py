@@ -139,6 +139,7 @@ async def test_a_replica_that_hangs_loses_nothing(start, monkeypatch):
         assert len(a.requests) == 8
 
 
+@pytest.mark.slow
 async def test_a_replica_that_hangs_in_a_load_loses_nothing(start, monkeypatch):
     monkeypatch.setattr(replica, "ANSWER_SECONDS", 1.0)
     async with FakeVllm() as a, FakeVllm() as b, start([a, b]) as run:
@@ -149,6 +150,7 @@ async def test_a_replica_that_hangs_in_a_load_loses_nothing(start, monkeypatch):
         assert len(a.requests) == 8
 
 
+@pytest.mark.slow
 async def test_errors_for_all_are_an_outage_and_errors_for_one_prompt_fail_it(start):
     async with FakeVllm() as server, start([server]) as run:
         await run.publish(0)

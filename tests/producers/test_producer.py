@@ -59,7 +59,7 @@ async def test_over_long_prompts_are_left_out_or_refused(fakeredis_server, run_n
     assert "left out 1 of 3 prompts with more than 10 tokens" in caplog.text
     with pytest.raises(InputError, match="line 2: the prompt has 11 tokens, and the limit is 10"):
         Producer(load_config(path, ["data.max_prompt_tokens=10", "data.overlong=error"]))
-    with pytest.raises(InputError, match=r"all the others have more than 4 tokens \(the model's context"):
+    with pytest.raises(InputError, match=r"all the others have more than 4 tokens \(the context"):
         Producer(load_config(path, ["rollout.max_new_tokens=16380"]))
 
 

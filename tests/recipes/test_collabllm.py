@@ -90,6 +90,7 @@ def test_rewards_equal_values_worked_out_by_the_papers_formula(recipe):
     assert {request["response_format"]["type"] for request in endpoint.requests} == {"json_schema"}
 
 
+@pytest.mark.slow
 def test_bleu_is_on_words_and_pass_rate_runs_the_last_code(recipe):
     if not shutil.which("bwrap"):
         missing("bubblewrap")

@@ -53,6 +53,7 @@ def test_verdicts(tmp_path, seen, words):
     assert words in judge(seen, load_config(write_project(tmp_path, "model"))).text
 
 
+@pytest.mark.slow
 def test_status_and_the_recipes_show_a_backlog_its_holder_and_an_old_worker(commands, tmp_path, own_redis_server):
     code = """
         import pathlib, time
