@@ -101,7 +101,7 @@ async def run_reward_worker(
 
 async def run_trainer(config: Config, stop: Stop, *, fresh: bool) -> int:
     """Each of `trainer.devices` is a rank."""
-    from trainer.loop import train
+    from trainer.start import train
     from trainer.team import assembled, follow, is_follower, under_torchrun
     from trainer.trackers import check_installed
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,29 +13,26 @@ from infra.output import OutputFolder, commit, remove, start_draft
 from infra.settings.config import Config
 from infra.streams.agreement import publish_settings
 from infra.streams.broker import Broker
-from infra.streams.heartbeat import TRAINING, Report, Totals, beat, worker_name
+from infra.streams.heartbeat import Totals
 from infra.streams.keys import TRAINER
 from infra.streams.turns import TRAIN, give_turn
 from infra.tasks import Stop, compute, race, together
 from trainer.algorithm import Advantage
-from trainer.archive import write_archive, write_failures
 from trainer.batch import Group, make_batch
 from trainer.failures import Failures
 from trainer.intake import Intake, distrusted_scores
 from trainer.join import GroupKey
 from trainer.journal import Journal, Page
 from trainer.lease import Lease
-from trainer.logbook import Logbook
-from trainer.metrics import Line, describe, eval_metrics, step_metrics
-from trainer.record import Record, claimed, delete_results, open_record
-from trainer.rewind import rewind_if_needed
+from trainer.metrics import Line, step_metrics
+from trainer.record import Record
+from trainer.reports import Reports
 from trainer.saves import Saved, Saves
 from trainer.schedule import admit_until, is_evaluated, to_drop
 from trainer.setup import Setup
 from trainer.shadows import Shadows
 from trainer.team import Team
 from trainer.times import Times, with_step
-from trainer.trackers import Trackers
 from trainer.turns import lend_device
 
 log = logging.getLogger(__name__)
@@ -46,44 +42,15 @@ _LAST_WORDS_SECONDS = 2.0
 OnCheckpoint = Callable[[int], Awaitable[None]]
 
 
-async def train(
-    config: Config, broker: Broker, team: Team, stop: Stop, on_checkpoint: OnCheckpoint, *, fresh: bool = False
-) -> None:
-    """Train to `trainer.steps`, from where the output folder left off. It is safe to end this at any moment.
-
-    On a `stop` that is not urgent, it first finishes its step and saves a checkpoint.
-    """
-    trainer: _Trainer | None = None
-
-    async def work() -> None:
-        nonlocal trainer
-        async with Lease(broker) as lease:
-            if fresh:
-                delete_results(OutputFolder(config.output))
-                await lease.empty_redis(config.pools)
-            record = await rewind_if_needed(config, lease, await open_record(config, broker))
-            trainer = _Trainer(config, broker, lease, record, team, stop)
-            identity = Report(name=worker_name(), stage=TRAINING, ranks=int(os.environ.get("WORLD_SIZE", 1)))
-            await race(trainer.run(on_checkpoint), lease.keep(), beat(broker, identity, lambda: trainer.totals))
-
-    async def until_it_must_end() -> None:
-        await stop.wait()
-        if trainer and trainer.has_caught_up:
-            await stop.urgent.wait()
-
-    with claimed(config, broker):
-        await race(work(), until_it_must_end(), team.failure())
-
-
 class _Stopped(Exception):
     pass
 
 
-class _Trainer:
+class Trainer:
     def __init__(self, config: Config, broker: Broker, lease: Lease, record: Record, team: Team, stop: Stop) -> None:
         self._config, self._settings, self._broker, self._lease = config, config.trainer, broker, lease
         self._record, self._team, self._stop, self._output = record, team, stop, OutputFolder(config.output)
-        self._journal, self._logbook = Journal(self._output), Logbook(self._output)
+        self._journal, self._reports = Journal(self._output), Reports(config)
         self._saves = Saves(self._output, self._settings.keep_checkpoints)
         self._failures = Failures(self._settings.max_failed)
         self._shadows = Shadows([pool.name for pool in config.pools if pool.shadow], self._output.shadow)
@@ -117,7 +84,7 @@ class _Trainer:
         log.info("finished at step %d. The model is in %s", self._step, self._output.final)
 
     async def _train(self, ended: asyncio.Event) -> None:
-        self._trackers = await compute(Trackers, self._config, self._record.id)
+        await self._reports.open(self._record.id)
         await self._restore()
         try:
             await self._publish()
@@ -129,7 +96,7 @@ class _Trainer:
         except _Stopped:
             await self._save()
             log.warning("stopped, with a checkpoint of step %d", self._step)
-        await compute(self._trackers.close)
+        await self._reports.close()
         ended.set()
 
     async def _restore(self) -> None:
@@ -140,19 +107,19 @@ class _Trainer:
             await give_turn(self._broker, TRAIN)
         await self._team.load(Setup.of(config, self._saves.path))
         self._journal.forget_through(saved.step)
-        if saved.line and saved.step not in self._logbook.trained:
-            await self._report(saved.line)
+        if saved.line and saved.step not in self._reports.trained:
+            await self._reports.line(saved.line)
         if self._step:
             repeated = self._step - saved.step
             log.warning("resuming at step %d, of which %d are repeated from the journal", self._step, repeated)
         for step in range(saved.step + 1, self._step + 1):
             page, times = await compute(self._journal.read, step, self._settings), Times()
-            if step in self._logbook.trained:
+            if step in self._reports.trained:
                 await self._learn(page, times)
             else:  # it never came to an end, perhaps because of its settings
                 await compute(self._journal.write, page := replace(page, settings=self._settings))
-                await compute(self._archive, page)
-                await self._report(await self._learn(page, times) | times.line())
+                await self._reports.samples(page)
+                await self._reports.line(await self._learn(page, times) | times.line())
         if self._step // self._settings.checkpoint_every > saved.step // self._settings.checkpoint_every:
             await self._save()
         self.has_caught_up = True
@@ -165,14 +132,14 @@ class _Trainer:
             await compute(self._journal.write, page)
             self._step, self._position = step, page.position
             self._intake.acknowledge(page.groups)
-            await compute(self._archive, page)
+            await self._reports.samples(page)
         line = await self._learn(page, times) | self._shadows.log(step, page.groups)
         with times.of("publish"):
             await self._publish()
         if step % self._settings.checkpoint_every == 0:
             with times.of("checkpoint"):
                 await self._save(line | times.line())
-        await self._report(line := line | times.line())
+        await self._reports.line(line := line | times.line())
         self.totals = with_step(self.totals, sum(map(len, page.groups)), line)
 
     async def _next_page(self, step: int) -> Page:
@@ -185,6 +152,8 @@ class _Trainer:
             if self._intake.regenerate_older(keys, oldest):
                 continue
             await self._accept(f"step {step}", groups)
+            if not self._record.data:
+                self._note(data=(await self._broker.call("HGET", self._broker.keys.state, "data") or b"").decode())
             if len(dropped := to_drop(groups, self._settings)) == len(groups) - size:
                 return Page(step, groups, dropped, self._settings)
             await self._announce(len(dropped))
@@ -241,13 +210,11 @@ class _Trainer:
         [[first, *_]] = await self._collect([("eval", step, 0)])
         groups = await self._collect([("eval", step, number) for number in range(first.trajectory.ticket.total)])
         await self._accept(f"the evaluation at step {step}", groups)
-        await compute(write_archive, self._output.evaluation(step), step, groups)
-        await compute(write_failures, self._output.failures / f"{step:06d}-eval.jsonl", groups)
-        await self._report(await compute(eval_metrics, step, groups, self._settings.pass_mark))
+        await self._reports.evaluation(step, groups)
         self._intake.acknowledge(groups)
 
     def _is_evaluation_due(self) -> bool:
-        done = self._step in self._logbook.evaluated
+        done = self._step in self._reports.evaluated
         return bool(self._config.data.eval) and is_evaluated(self._step, self._settings) and not done
 
     def _is_wanted(self, ticket: Ticket) -> bool:
@@ -263,10 +230,8 @@ class _Trainer:
             self._note(rescore=verdict is not None)
         if verdict is not None:
             await self._save()
-            await compute(self._trackers.close)
+            await self._reports.close()
             raise RunError(verdict)
-        if not self._record.data and what.startswith("step"):
-            self._note(data=(await self._broker.call("HGET", self._broker.keys.state, "data") or b"").decode())
 
     async def _save(self, line: Line | None = None) -> None:
         if self._saves.newest.step == self._step:
@@ -295,16 +260,6 @@ class _Trainer:
         await self._stop.wait()
         await asyncio.sleep(_LAST_WORDS_SECONDS)
 
-    def _archive(self, page: Page) -> None:
-        if self._settings.archive:
-            write_archive(self._output.archive / f"{page.step:06d}.jsonl", page.step, page.groups, page.dropped)
-        write_failures(self._output.failures / f"{page.step:06d}.jsonl", page.groups)
-
     def _note(self, **changes: object) -> None:
         self._record = self._record.model_copy(update=changes)
         self._record.save(self._output)
-
-    async def _report(self, line: Line) -> None:
-        self._logbook.write(line)
-        log.info("%s", describe(line))
-        await compute(self._trackers.write, line)

@@ -29,7 +29,7 @@ async def rewind_if_needed(config: Config, lease: Lease, record: Record) -> Reco
             "Restore them, or start again with --fresh"
         )
     await lease.empty_redis(config.pools)
-    (record := record.model_copy(update={"finished": None, "rescore": False})).save(output)
+    (record := Record(fixed=record.fixed, data=record.data)).save(output)  # a new id, for whoever follows the metrics
     aside = output.rewound / time.strftime("%Y%m%d-%H%M%S")
     for folder in (output.journal, output.archive, output.evaluations, output.failures):
         for path in (path for path in folder.glob("[0-9]*") if int(path.stem.partition("-")[0]) > step):

@@ -108,7 +108,9 @@ def _resolve_agents(values: dict[str, Any], folder: Path, place: str) -> Path | 
     file = None
     if isinstance(values.get("agents"), str):
         file = folder / os.path.expanduser(values["agents"])
-        values["agents"], folder, place = _parse(_read(file), str(file)) or {}, file.parent, str(file)
+        values["agents"], folder, place = _parse(_read(file), str(file)), file.parent, str(file)
+        if not values["agents"]:
+            raise InputError(f"{file} has no agents")
         if isinstance(values["agents"], dict) and list(values["agents"]) == ["agents"]:
             values["agents"] = values["agents"]["agents"]
     if isinstance(values.get("agents"), list):

@@ -86,7 +86,14 @@ class DataSettings(Section):
     overlong: Literal["skip", "error"] = "skip"
 
 
-Devices = Annotated[list[Annotated[Integer, Field(ge=0)] | Literal["cpu"]], BeforeValidator(_as_list)]
+def _as_devices(value: Any) -> list[int | str]:
+    words = [str(device).strip().lower() for device in _as_list(value)]
+    if not all(word == "cpu" or word.isdecimal() for word in words):
+        raise ValueError("expected numbers of GPUs, such as [0, 1], or `cpu`")
+    return [word if word == "cpu" else int(word) for word in words]
+
+
+Devices = Annotated[list[int | Literal["cpu"]], BeforeValidator(_as_devices)]
 Name = Annotated[str, Field(pattern=r"^[\w][\w.-]*$")]
 
 

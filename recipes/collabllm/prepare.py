@@ -48,6 +48,8 @@ def main() -> None:
     try:
         rows = read_rows(options.problems)
         kept = [row for row in rows if len(row["question"]) <= (options.max_characters or sys.maxsize)]
+        if not kept:
+            raise ValueError("it has no problems, or none that are short enough")
         options.out.write_text("".join(json.dumps(row) + "\n" for row in kept), encoding="utf-8")
     except (OSError, ValueError) as error:
         parser.error(f"{options.problems}: {error}")

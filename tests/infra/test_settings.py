@@ -149,3 +149,13 @@ def test_every_key_of_the_rollout_the_agents_and_the_trainer_is_documented():
     }
     keys = [f"{name}.{key}" for name, section in sections.items() for key in section.model_fields]
     assert [key for key in keys if f"`{key}" not in page] == []
+
+
+def test_devices_and_an_empty_file_of_agents_get_plain_messages(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("rollout: {devices: [CPU, '1']}")
+    assert load_config(path).rollout.devices == ["cpu", 1]
+    with pytest.raises(InputError, match=r"rollout\.devices: expected numbers of GPUs"):
+        load_config(path, ["rollout.devices=cuda:0"])
+    (tmp_path / "agent.yaml").touch()
+    with pytest.raises(InputError, match="has no agents"):
+        load_config(path, [f"agents={tmp_path}/agent.yaml"])

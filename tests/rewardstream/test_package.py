@@ -15,7 +15,7 @@ def python(code, *arguments, cwd):
 
 
 def test_nothing_but_a_model_imports_torch(tmp_path):
-    modules = "rewardstream.cli, rewardstream.roles, rewardstream.score, rewardstream.launcher.run, trainer.loop"
+    modules = "rewardstream.cli, rewardstream.roles, rewardstream.score, rewardstream.launcher.run, trainer.start"
     code = f"import sys, {modules}; from rewardstream import Sample; print('torch' in sys.modules)"
     assert python("-c", code, cwd=tmp_path).stdout == "False\n"
 

@@ -1,0 +1,147 @@
+"""The commands that look at a run, repair it, and work on what it has left."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from infra.settings.load import load_config
+from infra.tasks import race
+from rewardstream.cli.execute import execute, unless_stopped
+from rewardstream.cli.options import ConfigPath, Here, Overrides, Queued, RunSource
+
+app = typer.Typer(rich_markup_mode=None)
+
+
+@app.command()
+def status(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Write one JSON object.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Show it again every two seconds.")] = False,
+) -> None:
+    """Show each stage of a run, and say which holds it back."""
+    from rewardstream.status.report import show_status
+
+    execute(
+        "status",
+        lambda stop: race(show_status(load_config(config, overrides or []), as_json=as_json, watch=watch), stop.wait()),
+    )
+
+
+@app.command()
+def dashboard(
+    source: RunSource,
+    overrides: Overrides = None,
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8765,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Whoever can reach it can read the run.")] = "127.0.0.1",
+) -> None:
+    """Serve a read-only page on a run, and /metrics for Prometheus."""
+    from rewardstream.dashboard.server import serve_dashboard
+
+    execute("dashboard", lambda stop: serve_dashboard(source, overrides or [], host, port, stop))
+
+
+@app.command("eval")
+def evaluate(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    checkpoint: Annotated[int | None, typer.Option(metavar="STEP", help="[default: the newest]")] = None,
+    here: Here = False,
+    queue: Queued = False,
+) -> None:
+    """Evaluate a checkpoint on data.eval, and write its metrics as JSON."""
+    from rewardstream.offline.commands import run_eval, where
+
+    execute(
+        "eval",
+        lambda stop: unless_stopped(
+            run_eval(load_config(config, overrides or []), checkpoint, where(overrides, here, queue)), stop
+        ),
+    )
+
+
+@app.command()
+def rescore(
+    source: RunSource,
+    overrides: Overrides = None,
+    reward: Annotated[
+        list[str] | None, typer.Option(metavar="USE", help="A reward's name in the config, a built-in or file.py:name.")
+    ] = None,
+    here: Here = False,
+    queue: Queued = False,
+) -> None:
+    """Score a run's archive with other rewards, and write as JSON how far they agree with the old ones."""
+    from rewardstream.offline.commands import run_rescore, where
+
+    execute(
+        "rescore",
+        lambda stop: unless_stopped(
+            run_rescore(source, overrides or [], reward or [], where(overrides, here, queue)), stop
+        ),
+    )
+
+
+jobs = typer.Typer(help="The queue of `eval` and `rescore` jobs.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(jobs, name="jobs")
+
+
+@jobs.command("work")
+def jobs_work(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    until_done: Annotated[
+        bool, typer.Option("--until-done", help="Exit when the run is done and no job is left.")
+    ] = False,
+) -> None:
+    """Do the run's jobs, one at a time. Start as many as you like."""
+    from rewardstream.offline.commands import work_on_jobs
+
+    execute("jobs", lambda stop: work_on_jobs(config, overrides or [], stop, until_done=until_done))
+
+
+@jobs.command("list")
+def jobs_list(config: ConfigPath, overrides: Overrides = None) -> None:
+    """Write one JSON line for each, with its status and its result or error."""
+    from rewardstream.offline.commands import list_jobs
+
+    execute("jobs", lambda stop: unless_stopped(list_jobs(load_config(config, overrides or [])), stop))
+
+
+@jobs.command("retry")
+def jobs_retry(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    ids: Annotated[list[str] | None, typer.Option("--id", metavar="ID", help="Only this job. May be repeated.")] = None,
+) -> None:
+    """Queue failed jobs again."""
+    from rewardstream.offline.commands import retry_jobs
+
+    execute("jobs", lambda stop: unless_stopped(retry_jobs(load_config(config, overrides or []), ids or []), stop))
+
+
+dead = typer.Typer(help="Entries that no worker could finish.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(dead, name="dead")
+
+
+@dead.command("list")
+def dead_list(config: ConfigPath, overrides: Overrides = None) -> None:
+    """Write one JSON line for each, with its id and the reason."""
+    from rewardstream.dead import list_dead, on_dead
+
+    execute("dead", lambda stop: race(on_dead(load_config(config, overrides or []), list_dead), stop.wait()))
+
+
+@dead.command("retry")
+def dead_retry(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    ids: Annotated[
+        list[str] | None, typer.Option("--id", metavar="ID", help="Only this entry. May be repeated.")
+    ] = None,
+) -> None:
+    """Put them back on their streams."""
+    from rewardstream.dead import on_dead, retry_dead
+
+    retry = partial(retry_dead, ids=ids or [])
+    execute("dead", lambda stop: race(on_dead(load_config(config, overrides or []), retry), stop.wait()))

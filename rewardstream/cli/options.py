@@ -1,0 +1,23 @@
+"""The arguments and options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as trainer.steps=5. These beat the file.")
+]
+Fresh = Annotated[
+    bool, typer.Option("--fresh", help="Delete the run's results and its keys in Redis, and start again.")
+]
+Debug = Annotated[
+    bool, typer.Option("--debug", help="Run rewards in this process, with no time-out, so that breakpoint() works.")
+]
+RunSource = Annotated[Path, typer.Argument(metavar="CONFIG|FOLDER", help="A config, or a run's output folder.")]
+Here = Annotated[bool, typer.Option("--here", help="Do it in this process, also if there is a job worker.")]
+Queued = Annotated[bool, typer.Option("--queue", help="Only queue it, and write the job's id.")]
+Replica = Annotated[
+    int, typer.Option(metavar="N", min=0, help="Which of its `devices` this worker takes, in rotation.")
+]

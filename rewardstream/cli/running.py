@@ -1,0 +1,109 @@
+"""The commands that run roles, and those that score."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from infra.settings.load import load_config
+from rewardstream.cli.execute import execute
+from rewardstream.cli.options import ConfigPath, Debug, Fresh, Overrides, Replica
+
+app = typer.Typer(rich_markup_mode=None)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write a working project: a config, rewards and data."""
+    from rewardstream.quickstart.project import write_project
+
+    async def write(_: asyncio.Event) -> None:
+        write_project(folder)
+
+    execute("init", write)
+
+
+@app.command()
+def run(config: ConfigPath, overrides: Overrides = None, fresh: Fresh = False) -> None:
+    """Run the whole loop on this machine. The same command resumes it."""
+    from rewardstream.launcher.run import run_locally
+
+    execute("run", lambda stop: run_locally(config, overrides or [], stop, fresh=fresh))
+
+
+@app.command()
+def producer(config: ConfigPath, overrides: Overrides = None) -> None:
+    """Put prompts on the stream as the trainer admits them."""
+    from rewardstream.roles import run_producer
+
+    execute("producer", lambda stop: run_producer(load_config(config, overrides or []), stop))
+
+
+@app.command()
+def agent_worker(config: ConfigPath, overrides: Overrides = None, replica: Replica = 0) -> None:
+    """Turn prompts into trajectories. Start as many as you like."""
+    from rewardstream.roles import run_agent_worker
+
+    execute("agent-worker", lambda stop: run_agent_worker(load_config(config, overrides or []), replica, stop))
+
+
+@app.command()
+def reward_worker(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    pool: Annotated[str | None, typer.Option(metavar="NAME", help="The pool to serve, if there are several.")] = None,
+    replica: Replica = 0,
+    debug: Debug = False,
+    search: Annotated[Path | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Score trajectories. Start as many as you like."""
+    from rewardstream.roles import run_reward_worker
+
+    execute(
+        "reward-worker",
+        lambda stop: run_reward_worker(load_config(config, overrides or []), pool, replica, search, stop, debug=debug),
+    )
+
+
+@app.command()
+def trainer(config: ConfigPath, overrides: Overrides = None, fresh: Fresh = False) -> None:
+    """Learn from scored trajectories, and publish weights. It can also be started by torchrun."""
+    from rewardstream.roles import run_trainer
+
+    execute("trainer", lambda stop: run_trainer(load_config(config, overrides or []), stop, fresh=fresh))
+
+
+@app.command()
+def score(
+    file: Annotated[Path, typer.Argument(help="JSONL, JSON, Parquet or CSV rows with `response` or `messages`.")],
+    reward: Annotated[
+        list[str] | None, typer.Option(metavar="USE", help="A built-in, file.py:name or module:name. Several add up.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Use its rewards or, with a redis.url, its running workers.")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(metavar="N", min=1, help="How many reward workers to start.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="S", help="Seconds that a reward may take for one row.  [default: 30]")
+    ] = None,
+    patience: Annotated[
+        float, typer.Option(metavar="S", help="Give up when no score has come for this long, beyond the time-out.")
+    ] = 120,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write here, not to standard output.")] = None,
+    debug: Debug = False,
+) -> None:
+    """Score a file of responses, and write one JSON line for each. Exits with 3 if some failed."""
+    from rewardstream.score import ScoreJob
+
+    execute(
+        "score", lambda stop: ScoreJob(file, reward or [], config, workers, timeout, patience, out, debug).run(stop)
+    )
+
+
+@app.command()
+def check(config: ConfigPath, overrides: Overrides = None, debug: Debug = False) -> None:
+    """Try the data, the rewards and their servers on a few rows. Exits with 1 if a reward fails."""
+    from rewardstream.check import check
+
+    execute("check", lambda stop: check(load_config(config, overrides or []), stop, debug=debug))
