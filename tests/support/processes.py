@@ -56,12 +56,13 @@ class Commands:
 
     def __init__(self, folder, program=REWARDSTREAM):
         self.folder, self.program, self._mark = folder, program, secrets.token_hex(8)
+        self._started = []
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for process in self.living():
+        for process in [*self.living(), *self._started]:  # redis-server overwrites its environment
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
@@ -71,6 +72,7 @@ class Commands:
         with log.open("w") as file:
             process = subprocess.Popen(**self._options(arguments, env), stdout=file, stderr=file)
         process.log = log
+        self._started.append(process)
         return process
 
     def run(self, *arguments, env=None, status=0):
