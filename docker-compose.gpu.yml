@@ -1,15 +1,14 @@
-# vLLM generates on GPU 0, and the trainer has GPU 1. MODEL names the model.
+# vLLM generates on GPU 0, and the trainer has GPU 1. MODEL must be the config's model.name.
 #   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
 
 x-environment: &environment
-  REWARDSTREAM_MODEL__NAME: &model ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
   REWARDSTREAM_ROLLOUT__BACKEND: vllm
   REWARDSTREAM_ROLLOUT__URLS: '["http://vllm:8000"]'
 
 services:
   vllm:
     image: vllm/vllm-openai:v0.32.0
-    command: [*model, --logprobs-mode, processed_logprobs]
+    command: ["${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", --logprobs-mode, processed_logprobs]
     environment:
       VLLM_SERVER_DEV_MODE: "1" # its control routes have no key, so its port is not published
       HF_HOME: /cache

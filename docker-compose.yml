@@ -12,6 +12,7 @@ x-environment: &environment
 x-role: &role
   build: .
   environment: *environment
+  env_file: [{path: .env, required: false}] # for HF_TOKEN, or a judge's key
   volumes:
     - runs:/runs
     - cache:/cache
@@ -60,6 +61,7 @@ services:
   jobs:
     <<: *role
     command: [rewardstream, jobs, work, --until-done, config.yaml]
+    stop_grace_period: 10m # to finish its job
 
 volumes:
   redis:

@@ -5,6 +5,7 @@ metadata:
   name: rewardstream-producer
 spec:
   parallelism: 1
+  backoffLimit: 100 # evictions count too
   template:
     metadata:
       labels: {app.kubernetes.io/name: rewardstream, app.kubernetes.io/component: producer}
@@ -34,6 +35,7 @@ metadata:
   name: rewardstream-agent-workers
 spec:
   parallelism: 1
+  backoffLimit: 100 # evictions count too
   template:
     metadata:
       labels: {app.kubernetes.io/name: rewardstream, app.kubernetes.io/component: agent-workers}
@@ -63,6 +65,7 @@ metadata:
   name: rewardstream-trainer
 spec:
   parallelism: 1
+  backoffLimit: 100 # evictions count too
   template:
     metadata:
       labels: {app.kubernetes.io/name: rewardstream, app.kubernetes.io/component: trainer}
@@ -92,12 +95,13 @@ metadata:
   name: rewardstream-jobs
 spec:
   parallelism: 1
+  backoffLimit: 100 # evictions count too
   template:
     metadata:
       labels: {app.kubernetes.io/name: rewardstream, app.kubernetes.io/component: jobs}
     spec:
       restartPolicy: OnFailure
-      terminationGracePeriodSeconds: 15
+      terminationGracePeriodSeconds: 600
       enableServiceLinks: false # their variables would be read as settings
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000}

@@ -55,9 +55,7 @@ def evaluate(
 
     execute(
         "eval",
-        lambda stop: unless_stopped(
-            run_eval(load_config(config, overrides or []), checkpoint, where(overrides, here, queue)), stop
-        ),
+        lambda stop: unless_stopped(run_eval(config, overrides or [], checkpoint, where(overrides, here, queue)), stop),
     )
 
 

@@ -1,6 +1,7 @@
 """`eval`, `rescore` and `jobs`. The first two go to a job worker if there is one, and otherwise work here."""
 
 import asyncio
+import hashlib
 import json
 import logging
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,7 +16,7 @@ from infra.settings.load import load_config
 from infra.streams.broker import Broker
 from infra.tasks import race
 from rewardstream.launcher.display import show
-from rewardstream.launcher.server import find_redis
+from rewardstream.launcher.server import connected_to_run, find_redis
 from rewardstream.offline.evaluate import evaluate, find_checkpoint
 from rewardstream.offline.jobs import EVAL, RESCORE, Jobs, has_a_job_worker
 from rewardstream.offline.rescore import archive_of, rescore, summary_of
@@ -28,18 +29,22 @@ log = logging.getLogger(__name__)
 Where = Literal["here", "queue", "anywhere"]
 
 _POLL_SECONDS = 0.5
+_ADDRESSING = ("redis.", "run=", "output=")
 
 
 def where(overrides: Sequence[str] | None, here: bool, queue: bool) -> Where:
     """A job worker has its own config, and would not see the overrides."""
-    if queue and (here or any(not override.startswith(("redis.", "run=", "output=")) for override in overrides or ())):
+    if queue and (here or any(not override.startswith(_ADDRESSING) for override in overrides or ())):
         raise InputError("a job runs with the job worker's config, so --queue cannot have --here or other settings")
     return "queue" if queue else "here" if here or overrides else "anywhere"
 
 
-async def run_eval(config: Config, step: int | None, place: Where) -> int:
+async def run_eval(path: Path, overrides: Sequence[str], step: int | None, place: Where) -> int:
+    """On other data than the config's, its files get a name of their own."""
+    config, changes = load_config(path, overrides), [word for word in overrides if word.startswith("data.")]
     found = find_checkpoint(config, step)
-    if line := await _done(config, EVAL, found, place, lambda: evaluate(config, found, show)):
+    name = f"eval-{found:06d}" + f"-{hashlib.sha256(repr(changes).encode()).hexdigest()[:8]}" * bool(changes)
+    if line := await _done(config, EVAL, found, place, lambda: evaluate(config, found, name, show)):
         show(describe(line))
     return SOME_FAILED if line.get("eval/failed") else 0
 
@@ -70,12 +75,14 @@ async def work_on_jobs(path: Path, overrides: Sequence[str], stop: asyncio.Event
 
 
 async def list_jobs(config: Config) -> None:
-    for job in await on_jobs(config, lambda jobs: list(jobs.all())):
-        print(json.dumps(job))
+    async with connected_to_run(config, show):
+        for job in await on_jobs(config, lambda jobs: list(jobs.all())):
+            print(json.dumps(job))
 
 
 async def retry_jobs(config: Config, ids: Sequence[str]) -> None:
-    show(f"{await on_jobs(config, lambda jobs: jobs.retry(ids))} jobs are queued again.")
+    async with connected_to_run(config, show):
+        show(f"{await on_jobs(config, lambda jobs: jobs.retry(ids))} jobs are queued again.")
 
 
 async def on_jobs(config: Config, action: Callable[[Jobs], Any]) -> Any:
@@ -100,15 +107,14 @@ async def _done(
     if place == "queue":
         print(json.dumps({"job": await on_jobs(config, lambda jobs: jobs.add(kind, argument))}))
         return {}
-    if place == "anywhere" and await asyncio.to_thread(has_a_job_worker, config):
-        result = await _as_a_job(config, kind, argument)
-    else:
-        result = await work()
+    hands_over = place == "anywhere" and await asyncio.to_thread(has_a_job_worker, config)
+    result = (await _as_a_job(config, kind, argument) if hands_over else None) or await work()
     print(json.dumps(result))
     return result
 
 
-async def _as_a_job(config: Config, kind: str, argument: Any) -> dict[str, Any]:
+async def _as_a_job(config: Config, kind: str, argument: Any) -> dict[str, Any] | None:
+    """None if the job worker turns out to be gone."""
     job_id = await on_jobs(config, lambda jobs: jobs.add(kind, argument))
     show(f"A job worker has this as job {job_id}, with its own config. --here would do it in this process.")
     while True:
@@ -118,5 +124,7 @@ async def _as_a_job(config: Config, kind: str, argument: Any) -> dict[str, Any]:
         if job["status"] not in ("queued", "started"):
             raise RunError(f"the job has failed: {job['error']}")
         if not has_a_worker:
-            raise RunError("the job worker is gone. Start another, or use --here")
+            show("The job worker is gone, so this process does the work.")
+            await on_jobs(config, lambda jobs: jobs.remove(job_id))
+            return None
         await asyncio.sleep(_POLL_SECONDS)

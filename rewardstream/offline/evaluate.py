@@ -41,8 +41,8 @@ def find_checkpoint(config: Config, step: int | None) -> int:
     return kept[-1] if step is None else step
 
 
-async def evaluate(config: Config, step: int, show: Callable[[str], None]) -> dict[str, Any]:
-    """Returns the metrics, which are also left in the output folder, with the answers."""
+async def evaluate(config: Config, step: int, name: str, show: Callable[[str], None]) -> dict[str, Any]:
+    """Returns the metrics, which are also left in the output folder under `name`, with the answers."""
     output = OutputFolder(config.output)
     output.offline.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".eval-", dir=output.offline) as scratch:
@@ -60,8 +60,8 @@ async def evaluate(config: Config, step: int, show: Callable[[str], None]) -> di
         if len(errors) > config.trainer.max_failed * sum(map(len, groups)):
             raise RunError(summary)
         show(summary)
-    write_archive(output.offline / f"eval-{step:06d}.jsonl", step, groups)
-    with atomically(output.offline / f"eval-{step:06d}.json") as draft:
+    write_archive(output.offline / f"{name}.jsonl", step, groups)
+    with atomically(output.offline / f"{name}.json") as draft:
         draft.write_text(json.dumps(line) + "\n")
     return line
 

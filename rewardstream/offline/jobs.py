@@ -1,10 +1,12 @@
 """The queue of offline jobs. A job names no code: only its kind, and a step or rewards of the worker's config."""
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -30,7 +32,7 @@ from rewardstream.score import SOME_FAILED
 
 EVAL, RESCORE = "rewardstream.eval", "rewardstream.rescore"
 _KEPT_SECONDS = 30 * 24 * 3600
-_IDLE_SECONDS = 2
+_IDLE_SECONDS, _LIVE_TTL = 2, 50
 
 
 class _OwnJob(Job):
@@ -72,8 +74,12 @@ class Jobs:
         self._queue = Queue(f"rewardstream-{config.run}", self._redis, job_class=_OwnJob, serializer=JSONSerializer)
 
     def has_a_worker(self) -> bool:
-        """One that was killed stays registered, but its key expires."""
-        return bool(Worker.all(queue=self._queue, job_class=_OwnJob, serializer=JSONSerializer))
+        """One that was killed stays registered for a minute. A live one keeps its key's time to live above that."""
+        workers = Worker.all(queue=self._queue, job_class=_OwnJob, serializer=JSONSerializer)
+        return any(self._redis.ttl(worker.key) > _LIVE_TTL for worker in workers)
+
+    def remove(self, job_id: str) -> None:
+        _OwnJob.fetch(job_id, self._redis, JSONSerializer).delete()
 
     def add(self, kind: str, argument: int | Sequence[str]) -> str:
         kept = {"result_ttl": _KEPT_SECONDS, "failure_ttl": _KEPT_SECONDS}
@@ -108,17 +114,20 @@ class Jobs:
         return len(ids or failed)
 
     def work(self, path: Path, overrides: Sequence[str], *, until_done: bool) -> None:
-        """On SIGTERM it finishes the job under way."""
+        """On SIGTERM it finishes the job under way. An outage of Redis is a pause."""
         _OwnJob.config = path, overrides
-        options = {"job_class": _OwnJob, "serializer": JSONSerializer, "job_monitoring_interval": 5}
-        worker = _JobWorker([self._queue], connection=self._redis, worker_ttl=20, maintenance_interval=60, **options)  # type: ignore[arg-type]
-        if until_done:
-            worker.is_done = self._is_done
-        for number in (signal.SIGINT, signal.SIGTERM):  # until RQ has its own handlers, there is no job to finish
-            signal.signal(number, lambda *_: os._exit(0))
-        worker.work(logging_level="WARNING")
-        if not worker._stop_requested and worker._shutdown_requested_date is None and not worker.is_done():
-            raise RunError("the job worker has lost its connection to Redis")
+        options: dict[str, Any] = {"job_class": _OwnJob, "serializer": JSONSerializer, "job_monitoring_interval": 5}
+        while True:
+            for number in (signal.SIGINT, signal.SIGTERM):  # until RQ has its own handlers, there is no job to finish
+                signal.signal(number, lambda *_: os._exit(0))
+            with contextlib.suppress(redis.ConnectionError, redis.TimeoutError):
+                worker = _JobWorker([self._queue], connection=self._redis, worker_ttl=20, **options)
+                if until_done:
+                    worker.is_done = self._is_done
+                worker.work(logging_level="WARNING")  # which also returns when Redis times out
+                if worker._stop_requested or worker._shutdown_requested_date or worker.is_done():
+                    return
+            time.sleep(_IDLE_SECONDS)
 
     def _is_done(self) -> bool:
         newest = self._redis.xrevrange(Keys(self._config.run).progress, count=1)

@@ -36,7 +36,8 @@ async def rescore(config: Config, rewards: Sequence[str], show: Callable[[str], 
     files, agreement, counts = archive_of(config), Agreement(), Counter[str]()
     own = {name: config.settings.rewards[name] for name in rewards if name in config.settings.rewards}
     chosen = {name: reward.model_copy(update={"pool": DEFAULT_POOL}) for name, reward in own.items()}
-    chosen |= named_rewards([use for use in rewards if use not in own])
+    others = named_rewards([use for use in rewards if use not in own])
+    chosen |= {reward.use if name in chosen else name: reward for name, reward in others.items()}
     scoring = for_scoring_only(config, chosen or None).changed(redis=RedisSettings())
     scoring.require("rewards")
     label = hashlib.sha256(json.dumps(list(rewards)).encode()).hexdigest()[:8]

@@ -55,6 +55,8 @@ async def take_snapshot(config: Config, broker: Broker) -> Snapshot:
     workers, progress = await live_workers(broker, now), await latest_progress(broker)
     fingerprints = as_dict(await broker.call("HGETALL", keys.fingerprints))
 
+    group_size = config.rollout.group_size if trainer else 1  # of an entry on a pool's second stream
+
     async def stage(name: str, groups: list[tuple[str, str]], pool: str = "", shadow: bool = False) -> Stage:
         own = [worker for worker in workers if (worker.stage, worker.pool) == (name, pool)]
         queues = [await _queue(broker, *group) for group in groups]
@@ -65,7 +67,7 @@ async def take_snapshot(config: Config, broker: Broker) -> Snapshot:
             name=name,
             pool=pool,
             shadow=shadow,
-            backlog=sum(size for size, _ in queues),
+            backlog=sum(size * weight for (size, _), weight in zip(queues, (1, group_size), strict=False)),
             oldest_seconds=max((max(0, now - since) / 1000 for _, since in queues if since), default=None),
             rate=sum(worker.rate for worker in own),
             capacity=statistics.mean(measured) * len(own) if measured else None,

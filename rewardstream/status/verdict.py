@@ -71,18 +71,21 @@ def _advice(stage: Stage, factor: float, config: Config) -> tuple[str, int | Non
         if (count := min(math.ceil(len(stage.workers) * factor), most)) > len(stage.workers):
             return f"about {count} {_WORKERS[stage.name]}s would keep up", count
     wait = f"{stage.latency_seconds or 0:.3g} s"
-    return f"its work takes {wait} without queueing, so more workers would not help. Raise trainer.max_staleness", None
+    cure = "Give the roles devices of their own" if config.mode.colocate else "Raise trainer.max_staleness"
+    return f"its work takes {wait} without queueing, so more workers would not help. {cure}", None
 
 
 def _without_training(stages: list[Stage]) -> Verdict:
-    """Clients bound what they have in flight, so the measure is how long the queue takes."""
-    stage = max(stages, key=lambda stage: stage.backlog / (stage.capacity or math.inf), default=None)
-    seconds = stage.backlog / stage.capacity if stage and stage.capacity else 0
-    if stage is None or seconds <= _DRAIN_SECONDS or not _is_full(stage):
-        return Verdict("scoring keeps up")
-    count = math.ceil(len(stage.workers) * seconds / _DRAIN_SECONDS)
-    advice = f"about {count} reward workers would clear its backlog in {_DRAIN_SECONDS} s"
-    return _about(stage, f"{stage.title} is the bottleneck: {advice}. It now takes {seconds:.0f} s", count)
+    """Clients bound what they have in flight, so their demand is unknown. A pool that is always full is behind it."""
+    for stage in (stage for stage in stages if stage.backlog):
+        if not stage.capacity:
+            return Verdict(f"it is too early to tell: {stage.title} has not finished anything yet")
+        seconds = stage.backlog / stage.capacity
+        if _is_full(stage) and (seconds > _DRAIN_SECONDS or stage.rate >= _BALANCED * stage.capacity):
+            count = math.ceil(len(stage.workers) * max(2, seconds / _DRAIN_SECONDS))
+            advice = f"its workers are full, and its backlog takes {seconds:.0f} s. Try about {count} reward workers"
+            return _about(stage, f"{stage.title} is the bottleneck: {advice}", count)
+    return Verdict("scoring keeps up")
 
 
 def _is_full(stage: Stage) -> bool:

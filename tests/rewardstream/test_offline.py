@@ -69,6 +69,11 @@ def test_without_a_job_worker_both_just_work(project, commands):
     assert report["correlation"] == pytest.approx(-1) and len(report["changed_groups"]) == with_signal
     assert f"{with_signal} of 32 groups change order" in done.stderr
     assert all(row["reward"] == -4 * row["before"] for row in read_jsonl(project / report["scores"]))
+    both = json.loads(commands.run("rescore", "config.yaml", "--reward=letters", "--reward=rewards.py:letters").stdout)
+    assert both["mean_after"] == pytest.approx(2 * both["mean_before"])
+    assert [job["status"] for job in parse_jsonl(commands.run("jobs", "list", "config.yaml").stdout)] == [
+        "finished"
+    ] * 2
     assert "The run is done, at step 8." in commands.run("status", "config.yaml", "trainer.steps=8").stdout
     assert commands.living() == []
 
@@ -99,5 +104,7 @@ def test_a_job_worker_does_our_jobs_only_and_a_failed_one_can_be_retried(project
     done = commands.run("rescore", "config.yaml", env=env)
     assert "A job worker has this" in done.stderr and json.loads(done.stdout)["compared"] == 128
     assert jobs()[queued]["result"]["pairs_in_same_order"] == 1
-    worker.terminate()
-    assert worker.wait() == 0
+    worker.kill()
+    done = commands.run("rescore", "config.yaml", env=env)
+    assert "The job worker is gone" in done.stderr and json.loads(done.stdout)["compared"] == 128
+    assert "queued" not in [job["status"] for job in jobs().values()]

@@ -47,6 +47,9 @@ def snapshot(generating=100, scoring=100, training=100, full=1.0, **changes):
         (snapshot(scoring=1, outages=["the judge is down"]), "work is paused: the judge is down"),
         (snapshot(stages=[Stage(name="scoring", pool="models")]), "no reward worker is at work for the pool 'models'"),
         (snapshot(phase="scoring", stages=[replace(snapshot().stages[2], backlog=9000)]), "about 6 reward workers"),
+        (snapshot(phase="scoring", stages=[replace(snapshot().stages[2], backlog=99, rate=95)]), "about 4 reward"),
+        (snapshot(phase="scoring", stages=[replace(snapshot().stages[2], backlog=99, rate=5)]), "keeps up"),
+        (snapshot(phase="scoring", stages=[replace(snapshot(scoring=None).stages[2], backlog=99)]), "too early"),
     ],
 )
 def test_verdicts(tmp_path, seen, words):
