@@ -81,8 +81,9 @@ def test_with_a_url_it_uses_the_workers_that_run_and_leaves_nothing(commands, tm
     assert [client.wait() for client in clients] == [0, 0]
     for n in range(2):
         assert [line["reward"] for line in read_jsonl(tmp_path / f"{n}.jsonl")] == list(range(3000))
-    [key] = redis_server.client.keys(f"*{run_name}*")
-    assert redis_server.client.xlen(key) <= 100
+    keys = {key.decode().rpartition(":")[2]: key for key in redis_server.client.keys(f"*{run_name}*")}
+    assert keys.keys() == {"trajectories", "workers", "fingerprints"}, "the last two are the live worker's"
+    assert redis_server.client.xlen(keys["trajectories"]) <= 100
 
     nobody = {"REWARDSTREAM_RUN": f"nobody-{run_name[5:]}"}
     gave_up = commands.run("score", "in.jsonl", "--config", "c.yaml", "--patience", "0.1", env=nobody, status=3)
