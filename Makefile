@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-slow test-gpu test-peers lint format
+.PHONY: install demo test test-slow chaos bench test-gpu test-peers lint format
 
 install: $(READY)
 
@@ -21,6 +21,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+chaos: $(READY)
+	$(BIN)/pytest -m chaos -s
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu

@@ -11,6 +11,7 @@ from infra.settings.fixed import SAMPLING
 from infra.streams.agreement import check_agreement
 from infra.streams.broker import Broker
 from infra.streams.progress import follow_progress, latest_progress
+from infra.tasks import race
 
 _MUST_AGREE = ("scoring.mode", "rollout.backend", *(f"rollout.{key}" for key in SAMPLING))
 
@@ -46,6 +47,10 @@ class Publications:
         return OutputFolder(self._config.output).weights / progress.weights
 
     async def check_is_outdated(self, progress: Progress) -> None:
-        """For weights whose folder is missing. Raises RunError unless their trainer is dead or has moved on."""
+        """For weights whose folder is missing. Raises RunError unless their trainer is dead or has moved on.
+
+        A Redis that has lost its last writes shows old weights, until the trainer publishes again.
+        """
+        await race(self.after(progress), asyncio.sleep(self._broker.lease if self._broker.reconnects else 0))
         if await self._broker.call("EXISTS", self._broker.keys.lease) and await self.is_current(progress):
             raise RunError(f"there are no weights in {self.folder(progress)}. The trainer must share that folder")

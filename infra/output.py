@@ -1,10 +1,15 @@
 """The layout of a run's output folder, and how things are put into it."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from infra.errors import ReportedError, RunError
+
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class OutputFolder:
@@ -24,6 +29,7 @@ class OutputFolder:
         self.offline = root / "offline"
         self.rewound = root / "rewound"
         self.lock = root / "trainer.lock"
+        self.token = root / "trainer.token"
         self.redis = root / "redis"
 
     def results(self) -> list[Path]:
@@ -38,7 +44,7 @@ class OutputFolder:
             self.offline,
             self.rewound,
         ]
-        return [*reports, self.final, self.journal, self.checkpoints, self.weights]
+        return [*reports, self.final, self.journal, self.checkpoints, self.weights, self.token]
 
     def evaluation(self, step: int) -> Path:
         return self.evaluations / f"{step:06d}.jsonl"
@@ -66,6 +72,22 @@ def atomically(target: Path, *, durable: bool = True) -> Iterator[Path]:
         commit(draft, target, durable=durable)
     finally:
         remove(draft)
+
+
+@contextmanager
+def explaining_a_full_disk(output: OutputFolder) -> Iterator[None]:
+    """It also frees the space of what was half written. safetensors has an error type of its own, and no errno."""
+    try:
+        yield
+    except ReportedError:
+        raise
+    except Exception as error:
+        if not (cause := next((text for text in map(os.strerror, _FULL) if text in str(error)), None)):
+            raise
+        for draft in (*output.root.glob(".*.draft"), *output.root.glob("*/.*.draft")):
+            remove(draft)
+        advice = "Nothing is lost: free some space, and the same command resumes the run"
+        raise RunError(f"cannot write to {output.root}: {cause}. {advice}") from error
 
 
 def start_draft(target: Path) -> Path:

@@ -1,15 +1,14 @@
 """Whether the pools are getting through their work. A client that waits in a moving queue does not give up."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
 
-from redis.exceptions import ResponseError
+from infra.streams.broker import Broker
+from infra.streams.keys import POOL, SHADOW
 
-from infra.streams.broker import Broker, as_dict
-from infra.streams.keys import POOL
+_SHADOW = SHADOW.encode()
 
 
 class Pace:
@@ -33,18 +32,23 @@ class Pace:
                 self.last_advance = time.monotonic()
             before = finished
 
+    async def slowest(self) -> str:
+        """The name of the consumer group that keeps the most in `trajectories`."""
+        groups = [
+            g
+            for g in await self._broker.groups_of(self._broker.keys.trajectories)
+            if not g[b"name"].startswith(_SHADOW)
+        ]
+        backlogs = {group[b"name"].decode(): _count(group, b"lag") + group[b"pending"] for group in groups}
+        return repr(max(backlogs, key=backlogs.__getitem__, default="pool:…"))
+
     async def _pools(self) -> dict[str, list[dict[bytes, Any]]]:
         """Each pool's consumer groups: that on `trajectories`, and that on its stream of groups, if it has one."""
         keys, pools = self._broker.keys, {}
-        for group in await self._groups(keys.trajectories):
+        for group in await self._broker.groups_of(keys.trajectories):
             if (name := group[b"name"].decode()).startswith(POOL):
-                pools[name] = [group, *await self._groups(keys.groups(name.removeprefix(POOL)))]
+                pools[name] = [group, *await self._broker.groups_of(keys.groups(name.removeprefix(POOL)))]
         return pools
-
-    async def _groups(self, stream: str) -> list[dict[bytes, Any]]:
-        with contextlib.suppress(ResponseError):  # there is no such stream
-            return [as_dict(group) for group in await self._broker.call("XINFO", "GROUPS", stream)]
-        return []
 
 
 def _count(group: dict[bytes, Any], field: bytes) -> int:

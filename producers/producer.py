@@ -98,4 +98,6 @@ async def _append(broker: Broker, field: str, prefix: str, until: int, prompt: C
             return
         end = min(until, start + _PROMPTS_PER_CALL)
         entries = [argument for number in range(start, end) for argument in counted(encode(prompt(number)))]
-        await broker.script("append", [keys.prompts, keys.state], [field, position, f"{prefix}{end}", 0, *entries])
+        args = [field, position, f"{prefix}{end}", 0, *entries]
+        if await broker.script("append", [keys.prompts, keys.state], args) < 0:
+            return  # the trainer will set Redis up again, and publish anew

@@ -2,19 +2,19 @@
 
 import asyncio
 import itertools
-import secrets
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from infra.messages.codec import decode, encode
+from infra.messages.codec import encode
 from infra.messages.sample import Sample
 from infra.messages.totals import add_pools
 from infra.messages.types import MAX_GROUP_SIZE, Score, Ticket, Trajectory
-from infra.streams.broker import Broker, counted
+from infra.streams.broker import Broker
 from infra.tasks import race
+from producers.channel import Channel, Shipment
 from producers.pace import Pace
 
 T = TypeVar("T")
@@ -36,6 +36,7 @@ class _Request:
     ticket: Ticket
     caller: _Caller
     size: int
+    shipment: Shipment
     by_pool: dict[str, Score] = field(default_factory=dict)
     score: Score | None = None
 
@@ -46,23 +47,19 @@ class Submitter:
     def __init__(self, broker: Broker, patience: float) -> None:
         self._broker, self._patience = broker, patience
         self._pace = Pace(broker)
-        self._client = secrets.token_hex(8)
-        self._replies, self._last_reply = broker.keys.reply(self._client), b"0"
+        self._channel = Channel(broker, lambda: {request.shipment for request in self._in_flight.values()})
         self._numbers = itertools.count()
         self._in_flight: dict[str, _Request] = {}
         self._bytes = 0
-        self._outbox: list[Any] = []
-        self._outbox_filled = asyncio.Event()
         self._want_room: deque[_Caller] = deque()
 
     async def serve(self) -> None:
         """Must run while anyone calls `score`."""
         watching = self._pace.watch(min(self._patience / 4, 10), lambda: bool(self._in_flight))
-        await race(self._keep_sending(), self._keep_receiving(), watching)
+        await race(self._channel.keep_sending(), self._channel.keep_receiving(self._take), watching)
 
     async def close(self) -> None:
-        """The reply stream would expire by itself, so this does not wait for a Redis that is away."""
-        await race(self._broker.call("DEL", self._replies), asyncio.sleep(0.5))
+        await self._channel.close()
 
     async def score(
         self, samples: Iterable[tuple[T, Sample]], group_of: Callable[[T], object] = lambda label: None
@@ -98,17 +95,17 @@ class Submitter:
             self._offer_room()
 
     def _submit(self, group: list[tuple[T, Sample]], caller: _Caller) -> Iterator[tuple[T, _Request]]:
-        name = f"{self._client}-{next(self._numbers)}"
+        client, shipment = self._channel.client, Shipment()
+        name = f"{client}-{next(self._numbers)}"
         deadline = round(time.time() + self._patience + _LONGEST_WAIT_SECONDS)
         for index, (label, sample) in enumerate(group):
             place = {"group": name, "index": index, "size": len(group)}
-            ticket = Ticket(id=f"{name}.{index}", kind="client", reply=self._client, deadline=deadline, **place)  # type: ignore[arg-type]
-            fields = encode(Trajectory(ticket=ticket, sample=sample))
-            request = self._in_flight[ticket.id] = _Request(ticket, caller, len(fields[b"body"]))
-            self._bytes += request.size
-            self._outbox += counted(fields)
+            ticket = Ticket(id=f"{name}.{index}", kind="client", reply=client, deadline=deadline, **place)  # type: ignore[arg-type]
+            size = shipment.add(encode(Trajectory(ticket=ticket, sample=sample)))
+            request = self._in_flight[ticket.id] = _Request(ticket, caller, size, shipment)
+            self._bytes += size
             yield label, request
-        self._outbox_filled.set()
+        self._channel.send(shipment)
 
     async def _news_for(self, caller: _Caller, wants_room: bool) -> bool:
         """Wait for one of its scores, or for room. Returns false if its patience has run out."""
@@ -135,37 +132,27 @@ class Submitter:
         await race(notice, asyncio.sleep(1))
         if notice.cancelled():
             cause = f"Redis does not answer: {self._broker.outage}"
+        elif self._channel.is_held_back and not notice.result():
+            cause = f"Redis is full of samples that the consumer group {await self._pace.slowest()} has not finished"
         else:
             cause = (notice.result() or b"is a reward worker running for each pool of this run?").decode()
         error = f"gave up after {self._patience:g} s without a score ({cause})"
         return Score(ticket=Ticket(id="", kind="client"), pool="", status="failed", error=error)
 
-    async def _keep_sending(self) -> None:
-        while True:
-            await self._outbox_filled.wait()
-            self._outbox_filled.clear()
-            requests, self._outbox = self._outbox, []
-            keys = [self._broker.keys.trajectories, self._replies]
-            await self._broker.script("submit", keys, [self._last_reply, *requests])
-
-    async def _keep_receiving(self) -> None:
-        while True:
-            for self._last_reply, fields in await self._broker.read_after(self._replies, self._last_reply):  # noqa: B020
-                score = decode(Score, fields)
-                if request := self._in_flight.get(score.ticket.id):
-                    request.by_pool.setdefault(score.pool, score)
-                    if len(request.by_pool) >= score.pools:
-                        request.score, request.caller.last_answer = (
-                            add_pools(request.by_pool.values()),
-                            time.monotonic(),
-                        )
-                        request.caller.news.set()
-                        self._forget(request)
-            self._offer_room()
+    def _take(self, scores: list[Score]) -> None:
+        for score in scores:
+            if request := self._in_flight.get(score.ticket.id):
+                request.by_pool.setdefault(score.pool, score)
+                if len(request.by_pool) >= score.pools:
+                    request.score, request.caller.last_answer = add_pools(request.by_pool.values()), time.monotonic()
+                    request.caller.news.set()
+                    self._forget(request)
+        self._offer_room()
 
     def _forget(self, request: _Request) -> None:
         if self._in_flight.pop(request.ticket.id, None):
             self._bytes -= request.size
+            request.shipment.settle()
 
     def _has_room(self) -> bool:
         return len(self._in_flight) < _MAX_IN_FLIGHT and self._bytes < _MAX_BYTES_IN_FLIGHT

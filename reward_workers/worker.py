@@ -25,6 +25,8 @@ from infra.streams.turns import TurnTaker, scoring_turn
 from infra.tasks import race, together
 from reward_workers.scorer import Scorer
 
+_MOST_GATHERED = 4096
+
 Scoring = list[tuple[Trajectory, Callable[[Score], None]]]
 
 
@@ -79,6 +81,10 @@ class RewardWorker:
 
     async def _score_singles(self, batch: list[tuple[Entry, list[Trajectory]]]) -> None:
         groups: list[Scoring] = []
+        if any(t.ticket.kind == "client" and self._scorer.needs_group(t.ticket) for _, [t] in batch):
+            # Clients are held back by what is in `trajectories`, so their samples must not pile up beyond it.
+            while await self._broker.call("XLEN", self._gathered.stream) > _MOST_GATHERED:
+                await asyncio.sleep(0.1)
         for entry, [trajectory] in batch:
             if self._pool.shadow and trajectory.ticket.kind == "client":
                 self._consumer.finish(entry.id)

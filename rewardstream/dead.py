@@ -42,7 +42,7 @@ async def retry_dead(broker: Broker, ids: Sequence[str]) -> None:
         stream = _text(fields.get(b"dead_stream")) or ""
         original = [item for pair in fields.items() if not pair[0].startswith(b"dead_") for item in pair]
         if original and broker.keys.is_ours(stream):
-            moved += await broker.script("retry", [broker.keys.dead, stream], [entry_id, *original])
+            moved += await broker.script("move", [broker.keys.dead, stream], [entry_id, *original])
         else:
             kept += 1
     show(f"{moved} entries are back on their streams." + f" {kept} have no content left, and stay." * bool(kept))

@@ -1,6 +1,7 @@
 """The trainer's reading of `trajectories` and `scores`. It goes on while a step is computed."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,8 @@ from infra.streams.keys import TRAINER
 from infra.tasks import together
 from trainer.batch import Group
 from trainer.join import GroupKey, OpenGroup, key_of
+
+log = logging.getLogger(__name__)
 
 _ENTRIES_PER_READ = 512  # admission bounds how many there are in all
 _MIXED_ROUNDS = 3
@@ -42,22 +45,24 @@ class Intake:
         self._scores = Consumer(broker, broker.keys.scores, TRAINER, sole=True)
         self.open: dict[GroupKey, OpenGroup] = {}
         self._arrival = asyncio.Event()
+        self.fresh_starts = 0
 
     async def serve(self, stop: asyncio.Event) -> None:
         async def add_all(batch: list[tuple[Entry, Message]]) -> None:
             for entry, message in batch:
                 self._add(entry.id, message)
 
-        def handler(read: Callable[[Fields], Message], stand_in: Callable[[Ticket, str], Message]) -> Handler[Message]:
+        def handler(
+            stream: str, read: Callable[[Fields], Message], stand_in: Callable[[Ticket, str], Message]
+        ) -> Handler[Message]:
             def give_up(ticket: Ticket, reason: str) -> list[Output]:
-                self._add(None, stand_in(ticket, reason))
-                return []
+                return [Output(stream, encode(stand_in(ticket, reason)))] if self._is_wanted(ticket) else []
 
             return Handler(lambda held: _ENTRIES_PER_READ, read, add_all, give_up)
 
         await together(
-            consume(self._trajectories, handler(_decode_trajectory, Trajectory.failed), stop),
-            consume(self._scores, handler(partial(decode, Score), _failed_score), stop),
+            consume(self._trajectories, handler(self._keys.trajectories, _decode_trajectory, Trajectory.failed), stop),
+            consume(self._scores, handler(self._keys.scores, partial(decode, Score), _failed_score), stop),
         )
 
     async def until(self, condition: Callable[[], object]) -> None:
@@ -65,45 +70,75 @@ class Intake:
             self._arrival.clear()
             await self._arrival.wait()
 
-    async def group(self, key: GroupKey) -> Group:
-        """Wait until each sample of the group has its outcome."""
-        await self.until(lambda: key in self.open and self.open[key].joined())
-        return self.open[key].joined() or []
+    async def groups(self, keys: Sequence[GroupKey]) -> list[Group] | None:
+        """Wait until each sample of these groups has its outcome. None if all must be read again.
 
-    def regenerate_older(self, keys: Iterable[GroupKey], version: int) -> bool:
-        """Ask again for those of these joined groups that an older version wrote. Returns whether there are any."""
+        A score belongs to its trajectory for sure only if Redis still has both.
+        """
+        fresh_starts = self.fresh_starts
+        for key in keys:
+            await self.until(lambda: self._is_joined(key) or self.fresh_starts != fresh_starts)  # noqa: B023
+        await self.verify()
+        return [self.open[key].joined() or [] for key in keys] if all(map(self._is_joined, keys)) else None
+
+    async def verify(self) -> None:
+        """Start afresh if Redis has lost something that was read."""
+        for consumer in (self._trajectories, self._scores):
+            missing = self._entries(consumer) - await consumer.pending()
+            if missing and missing & self._entries(consumer):  # and were not acknowledged meanwhile
+                log.warning("Redis has lost its last writes. The samples in them are generated or scored again")
+                self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Forget what was read and not acknowledged, and take it from Redis again, as a new trainer would."""
+        self.open.clear()
+        self._trajectories.forget()
+        self._scores.forget()
+        self.fresh_starts += 1
+        self._arrival.set()
+
+    def regenerate_older(self, groups: Iterable[Group], version: int) -> bool:
+        """Ask again for those of these groups that an older version wrote. Returns whether there are any."""
         found = False
-        for group in (self.open[key] for key in keys):
-            written = [t for _, t in group.trajectories.values() if t.status == "generated"]
+        for group in groups:
+            written = [trajectory for trajectory, _ in group if trajectory.status == "generated"]
             if any(trajectory.ticket.policy_version < version for trajectory in written):
                 ticket = replace(written[0].ticket, round=written[0].ticket.round + 1, policy_version=version)
-                found |= self._start_round(group, [replace(written[0], ticket=ticket)], regenerate=True)
+                if self._is_joined(key := key_of(ticket)):
+                    self._start_round(self.open[key], [replace(written[0], ticket=ticket)], regenerate=True)
+                found = True
         return found
 
     def acknowledge(self, groups: Iterable[Group]) -> None:
         """Let Redis forget these groups. `is_wanted` must already be false for them."""
         for group in groups:
-            done = self.open.pop(key_of(group[0].trajectory.ticket))
+            done = self.open.pop(key_of(group[0].trajectory.ticket), OpenGroup(0))
             for entry_id in done.trajectory_entries:
                 self._trajectories.finish(entry_id)
             for entry_id in done.score_entries:
                 self._scores.finish(entry_id)
 
-    def _add(self, entry_id: bytes | None, message: Message) -> None:
+    def _entries(self, consumer: Consumer) -> set[bytes]:
+        groups = self.open.values()
+        return set().union(*(g.score_entries if consumer is self._scores else g.trajectory_entries for g in groups))
+
+    def _is_joined(self, key: GroupKey) -> bool:
+        return key in self.open and self.open[key].is_joined()
+
+    def _add(self, entry_id: bytes, message: Message) -> None:
         ticket = message.ticket
         if isinstance(message, Score) and not message.pools:
             self._on_shadow(message)
         elif self._is_wanted(ticket):
             group = self.open.setdefault(key_of(ticket), OpenGroup(ticket.size))
             group.add(entry_id, message)
-            if isinstance(message, Score) and entry_id and self._distrusts(entry_id, message):
+            if isinstance(message, Score) and self._distrusts(entry_id, message):
                 group.distrusted_rounds.add(ticket.round)
             if group.distrusted_rounds:
                 self._rescore_if_due(group)
             self._arrival.set()
             return
-        if entry_id:
-            (self._scores if isinstance(message, Score) else self._trajectories).finish(entry_id)
+        (self._scores if isinstance(message, Score) else self._trajectories).finish(entry_id)
 
     def _rescore_if_due(self, group: OpenGroup) -> None:
         """A group goes through a new round whole, since a reward may need all of it."""
@@ -115,18 +150,16 @@ class Intake:
         failed = sum(trajectory.status == "failed" for trajectory in again)
         self._start_round(group, again, regenerate=failed > self._max_failed * len(again))
 
-    def _start_round(self, group: OpenGroup, again: Sequence[Trajectory], *, regenerate: bool) -> bool:
+    def _start_round(self, group: OpenGroup, again: Sequence[Trajectory], *, regenerate: bool) -> None:
         """The new entries go out with the acknowledgement of an old one, and so only once."""
-        carrier = next((entry_id for entry_id, _ in group.trajectories.values() if entry_id), None)
-        if carrier is None:
-            return False
+        carrier, _ = group.trajectories[0]
+        group.trajectory_entries.remove(carrier)
         if regenerate and (prompt := next(filter(None, map(_prompt_of, again)), None)):
             outputs = [Output(self._keys.prompts, encode(prompt))]
         else:
             outputs = [Output(self._keys.trajectories, encode(trajectory)) for trajectory in again]
         self._trajectories.finish(carrier, outputs)
         group.trajectories.clear()
-        return True
 
 
 async def distrusted_scores(broker: Broker, *, all_of_them: bool) -> Callable[[bytes, Score], bool]:

@@ -20,7 +20,7 @@ class OpenGroup:
     """All that has arrived of one group. Its entries stay pending in Redis until it has been written down."""
 
     size: int
-    trajectories: dict[int, tuple[bytes | None, Trajectory]] = field(default_factory=dict)
+    trajectories: dict[int, tuple[bytes, Trajectory]] = field(default_factory=dict)
     """By the sample's index, in its latest round."""
     scores: dict[tuple[int, int], dict[str, Score]] = field(default_factory=dict)
     """By the sample's index and the round, and then by pool."""
@@ -28,11 +28,11 @@ class OpenGroup:
     fingerprints: dict[tuple[int, str], str] = field(default_factory=dict)
     """The first of each round and pool."""
     mixed_rounds: set[int] = field(default_factory=set)
-    trajectory_entries: list[bytes] = field(default_factory=list)
-    score_entries: list[bytes] = field(default_factory=list)
+    trajectory_entries: set[bytes] = field(default_factory=set)
+    score_entries: set[bytes] = field(default_factory=set)
 
-    def add(self, entry_id: bytes | None, message: Trajectory | Score) -> None:
-        """The first to arrive counts, unless it is a failure and was retried. A stand-in has no entry id."""
+    def add(self, entry_id: bytes, message: Trajectory | Score) -> None:
+        """The first to arrive counts, unless it is a failure and was retried."""
         index, round_ = message.ticket.index, message.ticket.round
         if isinstance(message, Score):
             first = message.fingerprint and self.fingerprints.setdefault((round_, message.pool), message.fingerprint)
@@ -44,8 +44,7 @@ class OpenGroup:
                 by_pool[message.pool] = message
         elif index not in self.trajectories or self.trajectories[index][1].ticket.round < round_:
             self.trajectories[index] = entry_id, message
-        if entry_id:
-            (self.score_entries if isinstance(message, Score) else self.trajectory_entries).append(entry_id)
+        (self.score_entries if isinstance(message, Score) else self.trajectory_entries).add(entry_id)
 
     def is_generated(self) -> bool:
         return all(index in self.trajectories for index in range(self.size))
@@ -53,14 +52,16 @@ class OpenGroup:
     def is_scored_by(self, pool: str) -> bool:
         return all(any(score.pool == pool for score in self._scores_of(index)) for index in range(self.size))
 
+    def is_joined(self) -> bool:
+        """Whether each of its samples has a trajectory and a score of every pool."""
+        each = map(self._scores_of, range(self.size))
+        return all(scores and len(scores) >= min(score.pools for score in scores) for scores in each)
+
     def joined(self) -> Group | None:
-        """The group, once each of its samples has a trajectory and a score of every pool."""
-        each = []
-        for index in range(self.size):
-            if not (scores := self._scores_of(index)) or len(scores) < min(score.pools for score in scores):
-                return None
-            each.append((self.trajectories[index][1], scores))
-        return [Scored(trajectory, _total(trajectory, scores)) for trajectory, scores in each]
+        if not self.is_joined():
+            return None
+        trajectories = (self.trajectories[index][1] for index in range(self.size))
+        return [Scored(t, _total(t, self._scores_of(t.ticket.index))) for t in trajectories]
 
     def _scores_of(self, index: int) -> Collection[Score]:
         if index not in self.trajectories:

@@ -1,5 +1,6 @@
 """The batches since the last checkpoint. A batch is here before Redis may forget it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,8 +42,8 @@ class Page:
 
 
 class Journal:
-    def __init__(self, output: OutputFolder) -> None:
-        self._folder = output.journal
+    def __init__(self, output: OutputFolder, fence: Callable[[], None] = lambda: None) -> None:
+        self._folder, self._fence = output.journal, fence
 
     def last_step(self) -> int:
         return max((step for step, _ in numbered(self._folder)), default=0)
@@ -50,8 +51,10 @@ class Journal:
     def write(self, page: Page) -> None:
         entries = [[(encode(trajectory), encode(score)) for trajectory, score in group] for group in page.groups]
         update = page.settings.model_dump(include=_UPDATE)
+        self._fence()
         with atomically(self._path(page.step)) as draft:
             draft.write_bytes(pack({"format": FORMAT, "groups": entries, "dropped": page.dropped, "update": update}))
+            self._fence()
 
     def read(self, step: int, settings: TrainerSettings) -> Page:
         path = self._path(step)

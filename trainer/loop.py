@@ -11,7 +11,6 @@ from infra.errors import RunError
 from infra.messages.types import Progress, Ticket
 from infra.output import OutputFolder, commit, remove, start_draft
 from infra.settings.config import Config
-from infra.streams.agreement import publish_settings
 from infra.streams.broker import Broker
 from infra.streams.heartbeat import Totals
 from infra.streams.keys import TRAINER
@@ -34,6 +33,7 @@ from trainer.shadows import Shadows
 from trainer.team import Team
 from trainer.times import Times, with_step
 from trainer.turns import lend_device
+from trainer.upkeep import Upkeep
 
 log = logging.getLogger(__name__)
 
@@ -50,33 +50,31 @@ class Trainer:
     def __init__(self, config: Config, broker: Broker, lease: Lease, record: Record, team: Team, stop: Stop) -> None:
         self._config, self._settings, self._broker, self._lease = config, config.trainer, broker, lease
         self._record, self._team, self._stop, self._output = record, team, stop, OutputFolder(config.output)
-        self._journal, self._reports = Journal(self._output), Reports(config)
-        self._saves = Saves(self._output, self._settings.keep_checkpoints)
+        self._journal, self._reports = Journal(self._output, lease.fence), Reports(config, lease.fence)
+        self._saves = Saves(self._output, self._settings.keep_checkpoints, lease.fence)
         self._failures = Failures(self._settings.max_failed)
         self._shadows = Shadows([pool.name for pool in config.pools if pool.shadow], self._output.shadow)
         self._step, self._position, self._weights = self._saves.newest.step, self._saves.newest.position, ""
         if (last := self._journal.last_step()) > self._step:
             self._step, self._position = last, self._journal.read(last, self._settings).position
+        self._upkeep = Upkeep(config, broker, lease, lambda: (self._record, self._position))
         self.has_caught_up, self.totals = False, Totals()
 
     async def run(self, on_checkpoint: OnCheckpoint) -> None:
         broker, keys, self._on_checkpoint = self._broker, self._broker.keys, on_checkpoint
         self._record.save(self._output)
-        await broker.create_groups(keys.training_groups(self._config.pools))
-        await broker.call("HSET", keys.state, "id", self._record.id)
-        await publish_settings(broker, self._config, self._record.data)
-        # If Redis has lost the producer's position, it lost the prompts in flight too, and they go out again.
-        await broker.call("HSETNX", keys.state, "admitted", self._position)
+        self._lease.claim(self._output.token)
+        await self._upkeep.set_up()
         if self._record.finished != self._step or self._step < self._settings.steps:
             # An earlier trainer's weights may be gone, so nobody is to use them while this one loads.
-            await self._lease.publish(Progress(policy_version=self._step))
+            await self._upkeep.publish(Progress(policy_version=self._step))
             distrusts = await distrusted_scores(broker, all_of_them=self._record.rescore)
             self._intake = Intake(broker, self._is_wanted, self._shadows.add, distrusts, self._settings.max_failed)
             ended = asyncio.Event()
-            await together(self._train(ended), self._intake.serve(ended))
+            await race(together(self._train(ended), self._intake.serve(ended)), self._upkeep.keep(self._intake))
             if self._record.finished != self._step or self._step < self._settings.steps:
                 return
-        await self._lease.publish(Progress(policy_version=self._step, phase="done"))
+        await self._upkeep.publish(Progress(policy_version=self._step, phase="done"))
         # The group would make clients' samples pile up. It stays only to keep rollouts beyond a lowered `steps`.
         if int(await broker.call("HGET", keys.state, "admitted") or 0) <= self._position:
             await broker.call("XGROUP", "DESTROY", keys.trajectories, TRAINER)
@@ -149,7 +147,7 @@ class Trainer:
             keys = [("train", 0, self._position + place) for place in range(size + len(dropped))]
             groups = await self._collect(keys)
             # A prompt that was admitted in place of a dropped group is early if a new reward gives that group signal.
-            if self._intake.regenerate_older(keys, oldest):
+            if self._intake.regenerate_older(groups, oldest):
                 continue
             await self._accept(f"step {step}", groups)
             if not self._record.data:
@@ -160,10 +158,12 @@ class Trainer:
 
     async def _collect(self, keys: Sequence[GroupKey]) -> list[Group]:
         async def collect() -> list[Group]:
-            if self._config.mode.colocate:
-                await self._team.call("move", False)
-                await lend_device(self._broker, self._intake, keys, self._config.mode.taking_turns)
-            return [await self._intake.group(key) for key in keys]
+            while True:
+                if self._config.mode.colocate:
+                    await self._team.call("move", False)
+                    await lend_device(self._broker, self._intake, keys, self._config.mode.taking_turns)
+                if groups := await self._intake.groups(keys):
+                    return groups
 
         await race(collecting := asyncio.ensure_future(collect()), self._stop.wait())
         if self._stop.is_set():
@@ -196,7 +196,7 @@ class Trainer:
         phase: Literal["eval", "train"] = "eval" if self._is_evaluation_due() else "train"
         dropped = self._position - self._step * self._settings.groups_per_step + dropping
         admitted = admit_until(self._step, dropped, self._settings)
-        await self._lease.publish(
+        await self._upkeep.publish(
             Progress(
                 policy_version=self._step, weights=self._weights, admit_until=admitted, dropped=dropped, phase=phase
             )
@@ -219,7 +219,8 @@ class Trainer:
 
     def _is_wanted(self, ticket: Ticket) -> bool:
         if ticket.kind == "eval":
-            return ticket.step == self._step and self._is_evaluation_due()
+            # A later one is a successor's, which we must not acknowledge.
+            return ticket.step > self._step or (ticket.step == self._step and self._is_evaluation_due())
         return ticket.kind == "train" and ticket.number >= self._position
 
     async def _accept(self, what: str, groups: Sequence[Group]) -> None:
@@ -262,4 +263,5 @@ class Trainer:
 
     def _note(self, **changes: object) -> None:
         self._record = self._record.model_copy(update=changes)
+        self._lease.fence()
         self._record.save(self._output)

@@ -1,7 +1,7 @@
 """All that a run leaves for people to read."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from infra.output import OutputFolder
 from infra.settings.config import Config
@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 class Reports:
     _trackers: Trackers
 
-    def __init__(self, config: Config) -> None:
-        self._config, self._output = config, OutputFolder(config.output)
+    def __init__(self, config: Config, fence: Callable[[], None]) -> None:
+        self._config, self._output, self._fence = config, OutputFolder(config.output), fence
         self._logbook = Logbook(self._output)
         self.trained, self.evaluated = self._logbook.trained, self._logbook.evaluated
         """The steps that have their lines."""
@@ -32,6 +32,7 @@ class Reports:
         await compute(self._trackers.close)
 
     async def line(self, line: Line) -> None:
+        self._fence()
         self._logbook.write(line)
         log.info("%s", describe(line))
         await compute(self._trackers.write, line)

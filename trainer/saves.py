@@ -27,9 +27,9 @@ class Saved(BaseModel):
 
 
 class Saves:
-    def __init__(self, output: OutputFolder, keep: int) -> None:
+    def __init__(self, output: OutputFolder, keep: int, fence: Callable[[], None] = lambda: None) -> None:
         """Raises InputError if the newest cannot be read."""
-        self._folder, self._keep = output.checkpoints, keep
+        self._folder, self._keep, self._fence = output.checkpoints, keep, fence
         self.path: Path | None = max(numbered(self._folder), default=(0, None))[1]
         try:
             self.newest = Saved.model_validate_json((self.path / _NAME).read_bytes()) if self.path else Saved()
@@ -46,6 +46,7 @@ class Saves:
         await write_tensors(draft)
         saved = saved.model_copy(update={"files": _sizes(draft)})
         (draft / _NAME).write_text(saved.model_dump_json(indent=2) + "\n")
+        self._fence()
         await compute(commit, draft, target)
         self.path, self.newest = target, saved
         await compute(self._remove_old)

@@ -2,7 +2,7 @@
 
 import os
 
-from infra.output import OutputFolder
+from infra.output import OutputFolder, explaining_a_full_disk
 from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.streams.heartbeat import TRAINING, Report, beat, worker_name
@@ -39,5 +39,5 @@ async def train(
         if trainer and trainer.has_caught_up:
             await stop.urgent.wait()
 
-    with claimed(config, broker):
+    with claimed(config, broker), explaining_a_full_disk(OutputFolder(config.output)):
         await race(work(), until_it_must_end(), team.failure())

@@ -16,11 +16,12 @@ async def lend_device(broker: Broker, intake: Intake, keys: Sequence[GroupKey], 
         groups = [group for key in keys if (group := intake.open.get(key)) and group.is_generated()]
         if len(groups) < len(keys):
             return GENERATE
-        if not (unjoined := [group for group in groups if not group.joined()]):
+        if not (unjoined := [group for group in groups if not group.is_joined()]):
             return None
         lacking = (pool for pool in sorted(pools) if not all(group.is_scored_by(pool) for group in unjoined))
         return next(map(scoring_turn, lacking), "")
 
     while (turn := needed()) is not None:
+        fresh_starts = intake.fresh_starts  # Redis may lose the turn with its other data
         await give_turn(broker, turn)
-        await intake.until(lambda: needed() != turn)
+        await intake.until(lambda: needed() != turn or intake.fresh_starts != fresh_starts)  # noqa: B023

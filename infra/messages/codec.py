@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -65,6 +66,17 @@ def salvage_ticket(fields: Fields) -> Ticket | None:
         return _validate(Ticket, fields)
     except BadEntry:
         return None
+
+
+def dead_letter(stream: str, group: str, entry_id: bytes, fields: Fields, reason: str) -> dict[bytes, bytes]:
+    """A script can pass only some thousands of arguments to a command. No entry of ours has a hundred fields."""
+    origin = {
+        b"dead_reason": reason.encode(errors="backslashreplace"),
+        b"dead_stream": stream.encode(),
+        b"dead_group": group.encode(),
+        b"dead_entry": entry_id,
+    }
+    return {**origin, **dict(islice(fields.items(), 1000)), **origin}
 
 
 def as_member(group: Ticket, trajectory: Trajectory) -> dict[bytes, bytes]:

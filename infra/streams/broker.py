@@ -38,6 +38,9 @@ class Broker:
         self._outage_logged = False
         self.last_outage = -float("inf")
         """The monotonic time at which a call last failed."""
+        self.reconnects = 0
+        """How often a connection has broken. The server may be another since, with less data."""
+        self._groups: dict[tuple[str, str], None] = {}
         address = Address.parse(url)
         self._redis = address.connect(redis.asyncio, protocol=2, socket_timeout=30, retry=Retry(NoBackoff(), 0))
         for command in list(self._redis.response_callbacks):
@@ -78,6 +81,7 @@ class Broker:
                     self._outage_logged = True
                     log.warning("waiting for Redis at %s: %s", self.address, error)
                 self.outage, self.last_outage = str(error), time.monotonic()
+                self.reconnects += not isinstance(error, exceptions.OutOfMemoryError | exceptions.MaxConnectionsError)
                 await asyncio.sleep(delay)
                 delay = min(2 * delay, _LONGEST_DELAY)
             else:
@@ -111,8 +115,12 @@ class Broker:
             return await self.call("EVAL", source, len(keys), *keys, *args)
 
     async def create_groups(self, groups: Iterable[tuple[str, str]]) -> None:
-        """A new group starts at the beginning of its stream, so entries that came before it are delivered too."""
-        for stream, group in groups:
+        """A new group starts at the beginning of its stream, so entries that came before it are delivered too.
+
+        Those of earlier calls are created again. Redis loses them together, and one alone would trim for all.
+        """
+        self._groups |= dict.fromkeys(groups)
+        for stream, group in list(self._groups):
             try:
                 await self.call("XGROUP", "CREATE", stream, group, "0", "MKSTREAM")
             except exceptions.ResponseError as error:
@@ -123,9 +131,18 @@ class Broker:
         """Wait a while for entries that follow `last_id`, outside any consumer group."""
         return entries_of(await self.call("XREAD", "BLOCK", self.block(seconds), "STREAMS", stream, last_id))
 
+    async def groups_of(self, stream: str) -> list[dict[bytes, Any]]:
+        """What XINFO says of each consumer group, if the stream exists."""
+        try:
+            return [as_dict(flat) for flat in await self.call("XINFO", "GROUPS", stream)]
+        except exceptions.ResponseError as error:
+            if "no such key" not in str(error):
+                raise
+            return []
+
     async def backlog(self, stream: str, group: str) -> int:
         """How many entries the group has not finished: those that it has not read, and those that it holds."""
-        for info in map(as_dict, await self.call("XINFO", "GROUPS", stream)):
+        for info in await self.groups_of(stream):
             if info[b"name"] == group.encode():
                 return int(info.get(b"lag") or 0) + int(info[b"pending"])
         return 0

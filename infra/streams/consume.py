@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from infra.messages.codec import BadEntry, Fields, salvage_ticket
+from infra.messages.codec import BadEntry, Fields, dead_letter, salvage_ticket
 from infra.messages.types import Ticket
 from infra.streams.consumer import MAX_ATTEMPTS, SHARED_DELIVERIES, Consumer, Entry, Output
 from infra.tasks import race
@@ -59,7 +59,8 @@ class _Loop(Generic[T]):
         while True:
             room = self._handler.room(len(consumer.held))
             # After an outage every lease looks expired, so the living get time to renew theirs.
-            wait = max(next_search, consumer.broker.last_outage + 1 + consumer.interval) - time.monotonic()
+            calm = 0 if consumer.sole else consumer.broker.last_outage + 1 + consumer.interval
+            wait = max(next_search, calm) - time.monotonic()
             consumer.meter.set_full(room <= 0)
             if room <= 0:
                 await consumer.wait_for_fewer()
@@ -103,14 +104,7 @@ class _Loop(Generic[T]):
     def _bury(self, entry: Entry, reason: str) -> None:
         consumer = self._consumer
         log.warning("entry %s of %s goes to `dead`: %s", entry.id.decode(), consumer.stream, reason)
-        origin = {
-            b"dead_reason": reason.encode(errors="backslashreplace"),
-            b"dead_stream": consumer.stream.encode(),
-            b"dead_group": consumer.group.encode(),
-            b"dead_entry": entry.id,
-        }
-        # A script can pass only some thousands of arguments to a command. No entry of ours has a hundred fields.
-        original = dict(list(entry.fields.items())[:1000])
         ticket = salvage_ticket(entry.fields)
         outputs = self._handler.give_up(ticket, reason) if ticket else []
-        consumer.finish(entry.id, [Output(consumer.broker.keys.dead, {**origin, **original, **origin}), *outputs])
+        letter = dead_letter(consumer.stream, consumer.group, entry.id, entry.fields, reason)
+        consumer.finish(entry.id, [Output(consumer.broker.keys.dead, letter), *outputs])

@@ -13,7 +13,7 @@ from infra.messages.codec import Fields
 from infra.settings.pools import Pool
 from infra.streams.broker import Broker, as_dict, counted, entries_of
 from infra.streams.heartbeat import worker_name
-from infra.streams.keys import AGENTS, SHADOW, pool_group
+from infra.streams.keys import AGENTS, CLIENT_TTL_MS, SHADOW, pool_group
 from infra.streams.meter import Meter
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,6 @@ SHARED_DELIVERIES = 2
 MAX_ATTEMPTS = 3
 
 _FINISHES_PER_CALL = 512
-_REPLY_TTL_MS = 3_600_000
 _CLOSE_SECONDS = 1.0
 
 
@@ -106,6 +105,15 @@ class Consumer:
         self._outbox.append((entry_id, parts, outputs))
         self._outbox_filled.set()
 
+    async def pending(self) -> set[bytes]:
+        """The ids that Redis counts as taken by the group, and not finished."""
+        reply = await self._in_group(self.broker.call("XPENDING", self.stream, self.group, "-", "+", 2**31))
+        return {entry_id for entry_id, *_ in reply or ()}
+
+    def forget(self) -> None:
+        """Hold nothing, so that what is still pending is taken over anew."""
+        self.meter.held.clear()
+
     async def wait_for_fewer(self) -> None:
         """Wait until Redis has answered the next batch of finishes."""
         self._let_go.clear()
@@ -128,7 +136,7 @@ class Consumer:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CLOSE_SECONDS):
                 await self._flush()
-                args = [self.group, self.name, self._expiry_ms]
+                args = [self.group, self.name, int(self.broker.lease * 1000)]
                 await self._in_group(self.broker.script("release", [self.stream], args))
 
     def _hold(self, entries: list[Entry]) -> list[Entry]:
@@ -139,7 +147,7 @@ class Consumer:
         run = self.broker.keys
         while batch := self._outbox[:_FINISHES_PER_CALL]:
             places = {self.stream: 1, run.parts(self.stream): 2}
-            args: list[Any] = [self.group, run.reply(""), _REPLY_TTL_MS, SHADOW]
+            args: list[Any] = [self.group, run.reply(""), CLIENT_TTL_MS, SHADOW]
             for entry_id, parts, outputs in batch:
                 args += (entry_id, parts, len(outputs))
                 for stream, fields, part, member in outputs:

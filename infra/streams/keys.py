@@ -8,6 +8,8 @@ from infra.settings.pools import Pool
 AGENTS = "agents"
 TRAINER = "trainer"
 POOL, SHADOW = "pool:", "shadow:"
+CLIENT_TTL_MS = 3_600_000
+"""How long the keys of a client outlive it."""
 
 
 def pool_group(pool: Pool) -> str:
@@ -26,6 +28,7 @@ class Keys:
         self.state = self._prefix + "state"
         self.fingerprints = self._prefix + "fingerprints"
         self.workers = self._prefix + "workers"
+        self.submitted = self._prefix + "submitted"
         self.lease = self._prefix + "lease"
         self.turns = self._prefix + "turns"
         self.holders = self._prefix + "holders"
@@ -41,6 +44,10 @@ class Keys:
 
     def reply(self, client: str) -> str:
         return f"{self._prefix}reply:{client}"
+
+    def client(self, client: str) -> str:
+        """The number of the client's last call that has arrived."""
+        return f"{self._prefix}client:{client}"
 
     def is_ours(self, key: str) -> bool:
         return key.startswith(self._prefix)
@@ -64,7 +71,7 @@ class Keys:
         """What starting afresh deletes. The rest is the lease, stays valid like the cache, or expires."""
         divided = [self.prompts, *(self.groups(pool.name) for pool in pools)]
         others = [self.trajectories, self.scores, self.dead, self.progress, self.state, self.turns, self.holders]
-        return [*divided, *map(self.parts, divided), *others]
+        return [*divided, *map(self.parts, divided), *others, self.submitted]
 
     def scoring_groups(self, pools: Iterable[Pool]) -> list[tuple[str, str]]:
         """Each pool's stream and group. All must exist before an entry is trimmed, or one would miss it."""

@@ -1,35 +1,47 @@
 """Following what the trainer publishes, with blocking reads."""
 
+import logging
 from collections.abc import AsyncIterator
+from itertools import chain
 
-from infra.errors import RunError
-from infra.messages.codec import BadEntry, Fields, decode
+from infra.messages.codec import BadEntry, dead_letter, decode
 from infra.messages.types import Progress
 from infra.streams.broker import Broker, as_dict
 
+log = logging.getLogger(__name__)
+
 
 async def latest_progress(broker: Broker) -> Progress | None:
-    newest = await broker.call("XREVRANGE", broker.keys.progress, "+", "-", "COUNT", 1)
-    return _decode(broker, as_dict(newest[0][1])) if newest else None
+    for _, flat in await broker.call("XREVRANGE", broker.keys.progress, "+", "-"):
+        try:
+            return decode(Progress, as_dict(flat))
+        except BadEntry:
+            continue
+    return None
 
 
 async def follow_progress(broker: Broker) -> AsyncIterator[Progress]:
-    """Yield the current progress once there is any, and then the newest after each change."""
-    last_id = b"0"
+    """Yield the current progress once there is any, and then the newest after each change.
+
+    The newest is asked for, since the ids of a Redis that has lost data may be lower than the last one read.
+    """
+    stream, last_id = broker.keys.progress, b"0"
     while True:
-        if entries := await broker.read_after(broker.keys.progress, last_id):
-            last_id, fields = entries[-1]
-            yield _decode(broker, fields)
+        [(entry_id, flat)] = await broker.call("XREVRANGE", stream, "+", "-", "COUNT", 1) or [(b"0", [])]
+        if entry_id in (last_id, b"0"):
+            await broker.read_after(stream, entry_id)
+            continue
+        try:
+            progress, last_id = decode(Progress, as_dict(flat)), entry_id
+        except BadEntry as error:
+            letter = dead_letter(stream, "", entry_id, as_dict(flat), str(error))
+            if await broker.script("move", [stream, broker.keys.dead], [entry_id, *chain(*letter.items())]):
+                log.warning("entry %s of %s goes to `dead`: %s", entry_id.decode(), stream, error)
+        else:
+            yield progress
 
 
 async def wait_until_done(broker: Broker, steps: int) -> None:
     async for progress in follow_progress(broker):
         if progress.phase == "done" and progress.policy_version >= steps:
             return
-
-
-def _decode(broker: Broker, fields: Fields) -> Progress:
-    try:
-        return decode(Progress, fields)
-    except BadEntry as error:
-        raise RunError(f"{broker.keys.progress} cannot be read: {error}") from error

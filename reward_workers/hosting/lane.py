@@ -12,6 +12,7 @@ from reward_workers.hosting.loading import Spec
 from reward_workers.results import Result
 
 _ASYNC_GRACE_SECONDS = 1.0  # an async host reports its own time-outs, unless its event loop is blocked
+_FROZEN_SECONDS = 1.0
 _LOAD_SECONDS = 3600.0  # it may be downloading a model
 
 
@@ -58,6 +59,8 @@ class Lane:
         self._numbers = itertools.count()
         self._channel: Channel | None = None
         self._silence: asyncio.Timeout | None = None
+        self._deadline: float | None = None
+        self._alarm: asyncio.TimerHandle | None = None
         self._on_device = False
         self._moved = asyncio.Event()
 
@@ -117,7 +120,7 @@ class Lane:
             except TimeoutError:
                 timed_out = True
             finally:
-                self._silence = None
+                self._silence = self._deadline = None
             ending = await channel.close()
             jobs, self.sent = list(self.sent.values()), {}
             running = len(jobs) if self.facts.is_async else 1
@@ -146,9 +149,23 @@ class Lane:
 
     def _restart_clock(self) -> None:
         """A sync host starts a call when it answers the one before, so no wait in a queue counts as time."""
-        assert self._silence is not None
+        loop = asyncio.get_running_loop()
         limit = self._spec.call_timeout + (_ASYNC_GRACE_SECONDS + self._spec.call_timeout / 4) * self.facts.is_async
-        self._silence.reschedule(asyncio.get_running_loop().time() + limit if self.sent and self._timed else None)
+        self._deadline = loop.time() + limit if self.sent and self._timed else None
+        if self._deadline and not self._alarm:
+            self._alarm = loop.call_at(self._deadline, self._on_alarm)
+
+    def _on_alarm(self) -> None:
+        """An alarm that is far too late shows that the worker was frozen, which is no fault of the call."""
+        loop, self._alarm = asyncio.get_running_loop(), None
+        if self._deadline is None or self._silence is None:
+            return
+        if (late := loop.time() - self._deadline) < 0:
+            self._alarm = loop.call_at(self._deadline, self._on_alarm)
+        elif late > _FROZEN_SECONDS:
+            self._restart_clock()
+        else:
+            self._silence.reschedule(self._deadline)
 
     async def _ask(self, channel: Channel, message: list[Any], answer: str) -> Any:
         channel.send(message)

@@ -89,7 +89,7 @@ async def _embedded(folder: Path | None, show: Callable[[str], None]) -> AsyncIt
         async with Supervisor(show) as supervisor:
             supervisor.start(Path(program or "fakeredis server").name, command, os.environ)
             try:
-                await race(_until_it_accepts(path), supervisor.failure())
+                await race(_until_it_answers(path), supervisor.failure())
             except RunError as error:
                 logfile = Path(folder or private, "redis.log")
                 last = logfile.read_text(errors="replace").splitlines()[-1:] if logfile.exists() else []
@@ -121,9 +121,12 @@ def _claimed(folder: Path | None, path: Path) -> Iterator[Path]:
             link.unlink(missing_ok=True)
 
 
-async def _until_it_accepts(path: Path) -> None:
+async def _until_it_answers(path: Path) -> None:
+    """It accepts connections while it still loads its data."""
     while not _accepts(path):
         await asyncio.sleep(0.01)
+    async with Broker(_url(path), "") as broker:
+        await broker.call("PING")
 
 
 def _accepts(path: Path) -> bool:

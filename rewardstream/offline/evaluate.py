@@ -77,7 +77,7 @@ async def _answer(config: Config, step: int, broker: Broker, processes: Supervis
     intake, never = Intake(broker, lambda ticket: True, lambda score: None), asyncio.Event()
 
     async def collect() -> list[Group]:
-        return [await intake.group(("eval", step, number)) for number in range(len(producer.held_out))]
+        return await intake.groups([("eval", step, number) for number in range(len(producer.held_out))]) or []
 
     async with Lease(broker) as lease:
         await lease.publish(Progress(policy_version=step, weights=_WEIGHTS, phase="eval"))

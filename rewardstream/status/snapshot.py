@@ -1,11 +1,7 @@
 """A run's stages as Redis has them now. Looking changes nothing."""
 
-import contextlib
 import statistics
 from dataclasses import dataclass, field
-from typing import Any
-
-from redis.exceptions import ResponseError
 
 from infra.settings.config import Config
 from infra.streams.broker import Broker, as_dict
@@ -106,13 +102,7 @@ async def take_snapshot(config: Config, broker: Broker) -> Snapshot:
 
 async def _queue(broker: Broker, stream: str, group: str) -> tuple[int, int | None]:
     """The group's backlog, and the Unix ms at which its oldest entry was added."""
-    infos: list[dict[bytes, Any]] = []
-    with contextlib.suppress(ResponseError):  # there is no such stream
-        infos = [
-            info
-            for info in map(as_dict, await broker.call("XINFO", "GROUPS", stream))
-            if info[b"name"] == group.encode()
-        ]
+    infos = [info for info in await broker.groups_of(stream) if info[b"name"] == group.encode()]
     if not infos:
         return 0, None
     [info] = infos

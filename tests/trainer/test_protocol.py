@@ -62,7 +62,7 @@ async def test_entries_stay_pending_until_acknowledged_and_bad_tokens_fail_one_s
             any_server.client.xadd(keys.scores if isinstance(message, Score) else keys.trajectories, encode(message))
         intake, stop = Intake(broker, lambda ticket: ticket.kind == "train", print), asyncio.Event()
         serving = asyncio.create_task(intake.serve(stop))
-        group = await intake.group(("train", 0, 0))
+        [group] = await intake.groups([("train", 0, 0)])
         assert [(score.status, score.reward) for _, score in group] == [("scored", 0), ("scored", 1), ("failed", None)]
         assert await broker.backlog(keys.scores, "trainer") == 3
         intake.acknowledge([group])
@@ -99,7 +99,7 @@ async def test_a_group_that_two_versions_of_a_reward_have_scored_is_scored_again
         serving = asyncio.create_task(intake.serve(stop))
         await eventually(lambda: any_server.client.xlen(keys.trajectories) == 6)
         add_scores(1, "new", "new", "new")
-        assert [score.fingerprint for _, score in await intake.group(("train", 0, 0))] == ["new"] * 3
+        assert [score.fingerprint for _, score in (await intake.groups([("train", 0, 0)]))[0]] == ["new"] * 3
         stop.set()
         await serving
 

@@ -5,7 +5,10 @@
 -- KEYS: the stream; the state hash.
 -- ARGV: field; the value that it must have; its new value; how many entries the stream keeps, or 0 for all;
 --   then for each entry: number of arguments; names and values.
--- Returns 1 if the entries were appended.
+-- Returns 1 if the entries were appended, 0 if the field has another value, and -1 if Redis has lost the run.
+if redis.call('HEXISTS', KEYS[2], 'trainer') == 0 then
+  return -1
+end
 if (redis.call('HGET', KEYS[2], ARGV[1]) or '') ~= ARGV[2] then
   return 0
 end

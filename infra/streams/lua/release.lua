@@ -1,7 +1,7 @@
 -- Hand back a leaving consumer's entries: they expire now, and this delivery does not count against them.
 --
 -- KEYS: the stream.
--- ARGV: group; consumer; idle ms after which an entry has expired.
+-- ARGV: group; consumer; the lease in ms.
 local stream, group, consumer = KEYS[1], ARGV[1], ARGV[2]
 local entries = redis.call('XPENDING', stream, group, '-', '+', 1000000, consumer)
 for _, pending in ipairs(entries) do

@@ -1,0 +1,29 @@
+"""Rewards whose values show which sample, and which group, they were computed from."""
+
+import asyncio
+import secrets
+import zlib
+
+
+def mark(text):
+    return zlib.crc32(text.encode())
+
+
+def verdict(made):
+    return mark(made) % 1000 / 1000
+
+
+async def marked(chat):
+    """An agent loop. A sample that is generated again differs from the first."""
+    await chat.generate()
+    chat.evidence["made"] = secrets.token_hex(8)
+
+
+async def own(sample):
+    made = sample.evidence["made"]
+    await asyncio.sleep(0.3 if mark(made) % 10 == 0 else 0)
+    return {"score": sample.response.count("a") / 4, "mark": mark(made + sample.response)}
+
+
+def peers(samples):
+    return [{"score": 0, "peers": sum(mark(sample.evidence["made"]) for sample in samples)}] * len(samples)

@@ -1,0 +1,154 @@
+"""A whole run as processes, with a client that has samples scored by the same reward workers."""
+
+import asyncio
+import contextlib
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+from infra.streams.broker import Broker
+from producers.submit import Submitter
+from rewardstream import Sample
+from tests.chaos.ledger import Ledger
+from tests.chaos.servers import Servers
+from tests.support.endpoint import Endpoint
+from tests.support.files import write_jsonl, write_project
+from tests.support.parts import program
+from tests.support.processes import Commands, wait_for
+
+LEASE, GROUPS, GROUP_SIZE = 2.0, 4, 4
+ROLES = {
+    "producer": ["producer"],
+    "agent worker": ["agent-worker"],
+    "trainer": ["trainer"],
+    **{f"{pool} {n}": ["reward-worker", "--pool", pool] for pool in ("rules", "groups") for n in (1, 2)},
+}
+
+
+class World(contextlib.ExitStack):
+    def __init__(self, folder, model):
+        super().__init__()
+        self.folder, self._model, self.ledger = folder, model, Ledger()
+        self.processes, self.overrides, self._calls, self.sent = {}, [], [], 0
+
+    def start(self):
+        self.servers = Servers(self.folder, self.enter_context(Commands(self.folder, program("redis-server"))))
+        self.callback(self.servers.close)
+        self._write_project(self.enter_context(Endpoint(self.ledger.judge)).url)
+        self.commands = self.enter_context(Commands(self.folder))
+        self.start_role("trainer")
+        wait_for((self.folder / "out/run.json").exists)
+        self.disk = self._small_disk()
+        (self.folder / "out/checkpoints").symlink_to(self.disk)
+        for role in ROLES.keys() - {"trainer"}:
+            self.start_role(role)
+        self._start_client()
+
+    def start_role(self, role):
+        arguments = *ROLES[role], "config.yaml", *self.overrides
+        self.processes[role] = self.commands.start(*arguments, env={"OMP_NUM_THREADS": "1"})
+
+    def steps(self):
+        path = self.folder / "out/metrics.jsonl"
+        return path.read_bytes().count(b'"time/step"') if path.exists() else 0
+
+    def send(self, count):
+        samples = [
+            Sample(
+                prompt=f"{n // GROUP_SIZE}?",
+                response="a" * (n % 5),
+                evidence={"made": f"client-{n}"},
+                data_source="judged" if n % 50 == 0 else "plain",
+            )
+            for n in range(self.sent, self.sent + count)
+        ]
+        self.sent += count
+        self._calls.append(asyncio.run_coroutine_threadsafe(self._score(samples), self._loop))
+
+    def settle(self):
+        """Wait, with no help, until every sample has its score and the trainer is past the rollouts that it had."""
+        wanted = self.steps() + 3
+        self.wait_for(lambda: self.steps() >= wanted and all(call.done() for call in self._calls))
+        while self._calls:
+            self._calls.pop().result()
+
+    def wait_for(self, condition, may_end=()):
+        def holds():
+            for role, process in self.processes.items():
+                assert role in may_end or process.poll() is None, f"the {role} has ended: {process.log.read_text()}"
+            time.sleep(0.05)
+            return condition()
+
+        wait_for(holds, 180)
+
+    def finish(self):
+        """Lower `trainer.steps`, and let the run come to its end. Returns that number."""
+        for process in self.processes.values():
+            process.send_signal(signal.SIGTERM)
+        assert [process.wait(60) for process in self.processes.values()] == [0] * len(ROLES)
+        self.overrides = [f"trainer.steps={(steps := self.steps() + 4)}"]
+        for role in ROLES:
+            self.start_role(role)
+        for process in self.processes.values():
+            assert process.wait(180) == 0, process.log.read_text()
+        return steps
+
+    def _write_project(self, judge_url):
+        judge = {"use": "judge", "weight": 0.1, "timeout": 6, "data_sources": "judged"}
+        judge |= {"kwargs": {"template": "{made} {response}"}, "server": {"model": "m", "urls": [judge_url]}}
+        rewards = {
+            "own": {"use": "rewards.py:own", "pool": "rules"},
+            "judge": {**judge, "pool": "rules"},
+            "peers": {"use": "rewards.py:peers", "pool": "groups"},
+        }
+        trainer = {"steps": 10**6, "groups_per_step": GROUPS, "learning_rate": 0.01, "max_failed": 1}
+        write_project(
+            self.folder,
+            self._model,
+            redis={"url": self.servers.url, "lease": LEASE},
+            data={"train": "train.jsonl", "eval": "eval.jsonl", "shuffle": False},
+            agents={"marked": "rewards.py:marked"},
+            rewards=rewards,
+            trainer=trainer | {"checkpoint_every": 4, "eval_every": 10},
+        )
+        shutil.copy(Path(__file__).with_name("rewards.py"), self.folder)
+        rows = ({"prompt": f"{n}?", "row": n, "data_source": "judged" if n % 2 else "plain"} for n in range(12_000))
+        write_jsonl(self.folder / "train.jsonl", rows)
+
+    def _small_disk(self):
+        """A file system of 8 MB, which needs no privileges. It is reached through the process that has it mounted."""
+        (point := self.folder / "disk").mkdir()
+        mount = "--dev-bind", "/", "/", "--size", 8 * 2**20, "--tmpfs", point, "--die-with-parent", "sleep", "inf"
+        holder = psutil.Process(self.enter_context(Commands(self.folder, program("bwrap"))).start(*mount).pid)
+        [inside] = wait_for(lambda: [child for child in holder.children() if child.name() == "sleep"])
+        return Path(f"/proc/{inside.pid}/root{point}")
+
+    def _start_client(self):
+        replies = self.ledger.replies
+
+        class Tapped(Broker):
+            async def read_after(self, *arguments):
+                for entry_id, fields in (entries := await super().read_after(*arguments)):
+                    replies[fields[b"id"], fields[b"pool"]].add(entry_id)
+                return entries
+
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._submitter = Submitter(Tapped(self.servers.url, "tiny", LEASE), patience=600)
+        serving = asyncio.run_coroutine_threadsafe(self._submitter.serve(), self._loop)
+        serving.add_done_callback(lambda ended: ended.cancelled() or self._calls.append(ended))
+        self.callback(serving.cancel)
+
+    async def _score(self, samples):
+        names = ("response", "evidence", "data_source")
+        rows = [
+            {name: getattr(sample, name) for name in names} | {"score": score.report()}
+            async for sample, score in self._submitter.score((sample, sample) for sample in samples)
+        ]
+        assert [row["evidence"] for row in rows] == [sample.evidence for sample in samples]
+        for start in range(0, len(rows), GROUP_SIZE):
+            self.ledger.check_group(rows[start : start + GROUP_SIZE])
