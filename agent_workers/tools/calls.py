@@ -5,10 +5,13 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from infra.messages.values import TOO_DEEP, is_too_deep
+
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 _TAG = re.compile(rf"{OPEN}\s*|(</think>)")
 _END = re.compile(rf"\s*({CLOSE}|\Z)")
+_DECODER = json.JSONDecoder()
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +30,7 @@ def calls_in(text: str) -> list[Call]:
             calls.clear()
             continue
         try:
-            value, length = json.JSONDecoder().raw_decode(text[place:])
+            value, length = _json_at(text, place)
         except (ValueError, RecursionError) as error:
             calls.append(Call(problem=f"the call is not valid JSON: {error}"))
         else:
@@ -36,7 +39,30 @@ def calls_in(text: str) -> list[Call]:
     return calls
 
 
+def _json_at(text: str, start: int) -> tuple[Any, int]:
+    """The value and its length. Decoding all the rest for each of many tags would take quadratic time.
+
+    JSON cannot go on past a tag unless that is in a string, so only an open string calls for more of the text.
+    """
+    reach = 0
+    while True:
+        tag = text.find(OPEN, start + reach)
+        part = text[start:] if tag < 0 else text[start : tag + len(OPEN)]
+        try:
+            return _DECODER.raw_decode(part)
+        except json.JSONDecodeError as error:
+            if tag < 0 or not error.msg.startswith("Unterminated string"):
+                raise
+        reach = 2 * len(part)
+
+
 def _call(value: Any) -> Call:
+    if is_too_deep(value):
+        return Call(problem=f"the call {TOO_DEEP}")
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError:  # a tool might pass it on to the tokenizer, which takes no such text
+        return Call(problem="the call has a \\u escape that is only half of a character")
     match value:
         case {"name": str(name), "arguments": dict(arguments)}:
             return Call(name, arguments)
