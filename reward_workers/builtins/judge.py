@@ -1,22 +1,18 @@
 """A language model's verdict on a response, from any OpenAI-compatible endpoint."""
 
+import contextlib
 import json
+import math
 import re
-from collections import Counter
+from collections import Counter, deque
 from typing import Any
-
-from pydantic import BaseModel, Field, ValidationError
 
 from infra.messages.sample import Chat, Sample, text_of
 from infra.serving.router import Router
 from infra.serving.templates import PLACEHOLDER, fill
 from reward_workers.results import Result
 
-_FENCED = re.compile(r"\s*```(?:json)?\n(.*)```\s*", re.DOTALL)
-
-
-class _Verdict(BaseModel):
-    score: float = Field(strict=True, allow_inf_nan=False)
+_FENCED = re.compile(r"```(?:json)?[ \r]*\n(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 class Judge:
@@ -37,7 +33,7 @@ class Judge:
         self._request = {"model": router.model, **(request or {})}
         if not {"response", "conversation"}.intersection(PLACEHOLDER.findall(template)):
             raise ValueError("the template has neither {response} nor {conversation}, so the judge would not see it")
-        if self._low >= self._high or self._attempts < 1 or (labels and pattern is None):
+        if not 0 < self._high - self._low < math.inf or self._attempts < 1 or (labels and pattern is None):
             raise ValueError("scale must be [lowest, highest], attempts at least 1, and labels need a pattern")
 
     async def __call__(self, sample: Sample) -> Result:
@@ -45,16 +41,19 @@ class Judge:
         body = {**self._request, "messages": [{"role": "user", "content": self._fill(sample)}]}
         spent: Counter[str] = Counter()
         for _ in range(self._attempts):
-            reply = await self._router.post("/v1/chat/completions", body)
-            usage = reply.get("usage") or {}
-            spent.update({f"judge_{kind}": usage.get(kind) or 0 for kind in ("prompt_tokens", "completion_tokens")})
-            choice = (reply.get("choices") or [{}])[0]
-            text = text_of(choice.get("message") or {})
+            try:
+                reply = await self._router.post("/v1/chat/completions", body)
+            except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
+                problem = "unreadable verdict: the server's reply is not JSON"
+                continue
+            spent.update({f"judge_{kind}": _tokens(reply, kind) for kind in ("prompt_tokens", "completion_tokens")})
+            if (text := _content(reply)) is None:
+                problem = f"unreadable verdict: the reply has no text{_cut_off(reply)}: {reply!r:.300}"
+                continue
             try:
                 return Result(self._read(text), {**spent, "verdict": text[:2000]})
             except ValueError as error:
-                cut_off = ", and it was cut off" * (choice.get("finish_reason") == "length")
-                problem = f"unreadable verdict: {error}{cut_off}: {text!r:.300}"
+                problem = f"unreadable verdict: {error}{_cut_off(reply)}: {text[:300]!r:.300}"
         return Result(metrics=dict(spent), error=problem)
 
     def _fill(self, sample: Sample) -> str:
@@ -71,21 +70,62 @@ class Judge:
 
     def _read(self, text: str) -> float:
         if self._pattern is None:
-            fenced = _FENCED.fullmatch(text)
-            try:
-                score = _Verdict.model_validate_json(fenced[1] if fenced else text).score
-            except ValidationError:
-                raise ValueError('it is not JSON with a number as its "score"') from None
+            score = _json_score(text)
         else:
-            if not (matches := list(self._pattern.finditer(text))):
+            if not (last := deque(self._pattern.finditer(text), maxlen=1)):
                 raise ValueError("the pattern is not in it")
-            found = (matches[-1][min(1, self._pattern.groups)] or "").strip()
+            found = (last[0][min(1, self._pattern.groups)] or "").strip()
             if self._labels and found.casefold() not in self._labels:
                 raise ValueError(f"{found!r:.50} is not one of the labels")
-            score = self._labels[found.casefold()] if self._labels else float(found)
+            score = self._labels[found.casefold()] if self._labels else _number(found)
         if not self._low <= score <= self._high:
             raise ValueError(f"{score:g} is outside the scale from {self._low:g} to {self._high:g}")
         return (score - self._low) / (self._high - self._low)
+
+
+def _content(reply: Any) -> str | None:
+    match reply:
+        case {"choices": [{"message": {"content": str(text)}}, *_]}:
+            return text
+        case {"choices": [{"message": {"content": list(parts)}}, *_]}:
+            texts = (part.get("text") for part in parts if isinstance(part, dict))
+            return "".join(text for text in texts if isinstance(text, str))
+    return None
+
+
+def _cut_off(reply: Any) -> str:
+    match reply:
+        case {"choices": [{"finish_reason": "length"}, *_]}:
+            return ", and it was cut off"
+    return ""
+
+
+def _tokens(reply: Any, kind: str) -> int:
+    match reply:
+        case {"usage": dict(usage)} if type(count := usage.get(kind)) is int and count >= 0:
+            return count
+    return 0
+
+
+def _json_score(text: str) -> float:
+    fenced = _FENCED.fullmatch(text := text.strip())
+    try:
+        verdict = json.loads(fenced[1] if fenced else text, object_pairs_hook=tuple, parse_int=float)
+    except (ValueError, RecursionError):
+        verdict = None
+    scores = [value for key, value in verdict if key == "score"] if isinstance(verdict, tuple) else []
+    if not scores or not all(isinstance(score, float) for score in scores):
+        raise ValueError('it is not JSON with a number as its "score"')
+    if len(set(scores)) > 1:
+        raise ValueError('it has more than one "score"')
+    return float(scores[0])
+
+
+def _number(text: str) -> float:
+    if "_" not in text:  # to Python, 1_0 is ten
+        with contextlib.suppress(ValueError):
+            return float(text)
+    raise ValueError(f"{text[:50]!r} is not a number")
 
 
 def _transcript(chat: Chat) -> str:
