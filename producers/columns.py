@@ -1,5 +1,6 @@
 """Taking the columns that we know out of a record. What is left reaches the reward as `extra`."""
 
+import math
 import re
 from typing import Any
 
@@ -22,7 +23,12 @@ class Record:
             raise InputError(f"{place} {TOO_DEEP}")
 
     def take(self, column: str) -> Any:
-        """The column's value, or None. A dot reaches into a nested column, which stays in `rest`."""
+        """The column's value, or None. NaN is how pandas writes a gap, and is None too."""
+        value = self._take(column)
+        return None if isinstance(value, float) and math.isnan(value) else value
+
+    def _take(self, column: str) -> Any:
+        """A dot reaches into a nested column, which stays in `rest`."""
         if (key := self._key(self.rest, column)) is not None:
             return self.rest.pop(key)
         value: Any = self.rest
@@ -51,7 +57,7 @@ class Record:
     def count(self, column: str) -> int | None:
         if (value := self.take(column)) in (None, ""):
             return None
-        if not (digits := str(value).strip().removesuffix(".0")).isdecimal():
+        if not (digits := str(value).strip().removesuffix(".0")).isdecimal() or len(digits) > 18:
             raise self.error(f"the column {column!r} must be a whole number, not {value!r:.60}")
         return int(digits)
 
@@ -66,7 +72,8 @@ class Record:
             is_message = isinstance(message, dict) and isinstance(message.get("role"), str)
             if not is_message or not (isinstance(message.get("content"), str | list) or message.get("tool_calls")):
                 raise self.error(f"message {number} of {column!r} must look like {example}, not {message!r:.80}")
-        return value
+        # Parquet gives each message the keys of all the others, as nulls, and chat templates ask which keys there are.
+        return [{key: item for key, item in each.items() if item is not None or key == "content"} for each in value]
 
     def check_size(self, values: dict[str, Any]) -> None:
         try:

@@ -13,20 +13,32 @@ from pathlib import Path
 from typing import Any
 
 from infra.errors import InputError
-from infra.messages.values import MAX_BYTES
+from infra.messages.values import MAX_BYTES, TOO_DEEP, TOO_LARGE
 from producers.columns import plain_name
 
 _SEPARATORS = ",;\t|"
 _CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _HEADER_WITHIN = 20  # lines
+_HEADER_CHARACTERS = 2**16  # of a line, in which the column is looked for
+_TOTAL = re.compile(r"(grand )?totals?|totale|totaal|sum|summe|gesamt|ergebnis|итого?|合计|总计|合計|합계")
+_FIGURE = re.compile(r"[-+]?\d[\d\s.,']*%?")
 
 
 def read_delimited(path: Path, lines: Iterator[str], columns: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     csv.field_size_limit(MAX_BYTES)
     head = list(islice(lines, _HEADER_WITHIN))
     above, separator = _find_header(path, head, columns)
-    reader = csv.reader(chain(head[above:], lines), delimiter=separator, skipinitialspace=True, strict=True)
-    number = above + 1
+    number, size, rows, last = above + 1, 0, 0, ("", [""])
+
+    def within_limit() -> Iterator[str]:
+        """A row may go on over many lines, and with a quote that is never closed, to the end of the file."""
+        nonlocal size
+        for line in chain(head[above:], lines):
+            if (size := size + len(line)) > MAX_BYTES:
+                raise InputError(f"{path}, line {number} {TOO_LARGE}, or has a quote that is never closed")
+            yield line
+
+    reader = csv.reader(within_limit(), delimiter=separator, skipinitialspace=True, strict=True)
     try:
         header = [name.strip() for name in next(reader)]
         if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
@@ -36,10 +48,12 @@ def read_delimited(path: Path, lines: Iterator[str], columns: Collection[str]) -
         width = max(index for index, name in enumerate(header, 1) if name)
         number = above + reader.line_num + 1
         for cells in reader:
-            place, number = f"{path}, line {number}", above + reader.line_num + 1
-            if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == header:
+            place, number, size = f"{path}, line {number}", above + reader.line_num + 1, 0
+            stripped = list(map(str.strip, cells))
+            if not any(stripped) or (width > 1 and stripped == header):
                 continue
-            if len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
+            rows, last = rows + 1, (place, stripped)
+            if len(cells) < width or any(stripped[len(header) :]):
                 raise InputError(
                     f"{place}: {len(cells)} values under {width} columns. A value that has {separator!r} or a "
                     "line break in it must be in double quotes"
@@ -49,6 +63,13 @@ def read_delimited(path: Path, lines: Iterator[str], columns: Collection[str]) -
             yield place, record | {name: _chat_or_text(place, name, record[name]) for name in chat_columns}
     except csv.Error as error:
         raise InputError(f"{path}, line {number}: not valid CSV: {error}") from error
+    if rows > 1 and _is_totals(last[1]):
+        raise InputError(f"{last[0]} looks like a spreadsheet's row of totals. Delete it, or move it up if it is data")
+
+
+def _is_totals(cells: list[str]) -> bool:
+    label, *figures = filter(None, cells)
+    return bool(_TOTAL.fullmatch(label.casefold().rstrip(" :")) and figures and all(map(_FIGURE.fullmatch, figures)))
 
 
 def _chat_or_text(place: str, column: str, cell: str) -> Any:
@@ -56,7 +77,9 @@ def _chat_or_text(place: str, column: str, cell: str) -> Any:
         return cell
     try:
         return json.loads(cell)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"{place} {TOO_DEEP}") from None
+    except ValueError as error:
         raise InputError(f"{place}: the column {column!r} looks like chat messages, but is not JSON: {error}") from None
 
 
@@ -64,6 +87,7 @@ def _find_header(path: Path, head: list[str], columns: Collection[str]) -> tuple
     """The first line that has one of `columns` as a cell, and the separator under which it does."""
     wanted = {plain_name(column) for column in columns}
     for above, line in enumerate(head):
+        line = line[:_HEADER_CHARACTERS]
         splits = {
             separator: next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for separator in _SEPARATORS
         }

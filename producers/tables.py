@@ -1,19 +1,17 @@
 """Reading the records of a file or a hub data set, each with its place for error messages."""
 
-import json
-import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from infra.errors import InputError
-from infra.messages.values import MAX_BYTES, TOO_DEEP, TOO_LARGE
+from infra.messages.values import MAX_BYTES, TOO_LARGE
 from infra.settings.schema import Source
 from producers.delimited import read_delimited
+from producers.json_records import read_json, read_json_lines
 
 Records = Iterator[tuple[str, dict[str, Any]]]
-
-_WHITESPACE = re.compile(r"\s*")
 
 
 def read_source(source: Source, columns: Collection[str]) -> Records:
@@ -23,9 +21,9 @@ def read_source(source: Source, columns: Collection[str]) -> Records:
 def read_file(path: Path, columns: Collection[str]) -> Records:
     """One of `columns` must be in the header of a CSV file, which is how the header is found."""
     readers: dict[str, Callable[[Path], Iterator[tuple[str, Any]]]] = {
-        ".jsonl": _read_json_lines,
-        ".ndjson": _read_json_lines,
-        ".json": _read_json,
+        ".jsonl": lambda path: read_json_lines(path, _lines(path)),
+        ".ndjson": lambda path: read_json_lines(path, _lines(path)),
+        ".json": read_json,
         ".parquet": _read_parquet,
         ".csv": lambda path: read_delimited(path, _lines(path), columns),
         ".tsv": lambda path: read_delimited(path, _lines(path), columns),
@@ -53,60 +51,19 @@ def _lines(path: Path) -> Iterator[str]:
         for number, line in enumerate(iter(lambda: file.readline(MAX_BYTES + 1), ""), 1):
             if len(line) > MAX_BYTES:
                 raise InputError(f"{path}, line {number} {TOO_LARGE}")
-            yield line
-
-
-def _read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(_lines(path), 1):
-        # Files that were joined with `cat` have a byte order mark on later lines too.
-        if line := line.removeprefix("\ufeff").strip():
-            place = f"{path}, line {number}"
-            try:
-                yield place, _DECODER.decode(line)
-            except (ValueError, RecursionError) as error:
-                advice = ". A file with one JSON array or indented objects must end in .json" * (
-                    line in ("[", "{", "[{")
-                )
-                raise InputError(f"{place}{_json_problem(error)}{advice}") from error
-
-
-def _read_json(path: Path) -> Iterator[tuple[str, Any]]:
-    """An array of objects, or objects one after another, as `datasets` writes them under this extension."""
-    text, at, number = path.read_text(encoding="utf-8-sig"), 0, 0
-    while (space := _WHITESPACE.match(text, at)) and space.end() < len(text):
-        try:
-            value, at = _DECODER.raw_decode(text, space.end())
-        except (ValueError, RecursionError) as error:
-            line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
-            raise InputError(f"{path}{line}{_json_problem(error)}") from error
-        for record in value if isinstance(value, list) else [value]:
-            number += 1
-            yield f"{path}, row {number}", record
-
-
-def _json_problem(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f", column {error.colno}: not valid JSON: {error.msg}"
-    return f" {TOO_DEEP}" if isinstance(error, RecursionError) else f": {error}"
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in record:
-            raise ValueError(f"the key {key!r:.80} is repeated")
-        record[key] = value
-    return record
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+            yield line.removeprefix("\ufeff")  # files that were joined with `cat` have one each
 
 
 def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
+        file = pyarrow.parquet.ParquetFile(path)
+        if repeated := [name for name, count in Counter(file.schema_arrow.names).items() if count > 1]:
+            raise InputError(f"{path}: the column {repeated[0]!r} is repeated")
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+        batches = file.iter_batches(batch_size=min(256, 1 + MAX_BYTES // (row_bytes + 1)))
         records = (record for batch in batches for record in batch.to_pylist(maps_as_pydicts="strict"))
         for number, record in enumerate(records, 1):
             yield f"{path}, row {number}", record

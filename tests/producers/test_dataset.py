@@ -94,6 +94,12 @@ def test_mapped_columns_keep_their_types_and_nothing_is_added(tmp_path):
         ("d.jsonl", JSONL.encode("utf-16"), "is not UTF-8 text"),
         ("d.jsonl", "\n", "has no rows"),
         ("d.json", '[\n{"prompt": "a"\n', "line 3, column 1: not valid JSON"),
+        ("d.json", '[{"prompt": "a", "ground_truth": 1}', "line 1, column 36: not valid JSON: Expecting ',' or ']'"),
+        ("d.json", '[{"prompt": "a", "ground_truth": 1},]', "line 1, column 37: not valid JSON"),
+        ("d.json", "[ ]", "has no rows"),
+        ("d.jsonl", '{"id": 007}', "line 1, column 9: not valid JSON: a number cannot start with 0"),
+        ("d.jsonl", '{"prompt": "a", "ground_truth": NaN}', "line 1: the column 'ground_truth' is empty"),
+        ("d.csv", CSV + "Total,11,\n", "line 5 looks like a spreadsheet's row of totals"),
         ("d.csv", CSV + "a, b,c,d\n", "line 5: 4 values under 3 columns"),
         ("d.csv", CSV + '"never closed,1,2\n', "line 5: not valid CSV"),
         ("d.csv", "prompt;x\n[{'role': 'user'}];1\n", "looks like chat messages, but is not JSON"),
@@ -110,3 +116,41 @@ def test_bad_input_names_its_place_and_cause(tmp_path, name, content, message):
     with pytest.raises(InputError, match=name) as raised:
         read(tmp_path / name, needs_ground_truth=True)
     assert message in str(raised.value)
+
+
+def nested(levels):
+    return "[" * levels + "]" * levels
+
+
+CHAT_CELL = 'prompt\n"[{{""role"": ""user"", ""content"": {}}}]"\n'
+LARGE, DEEP = "is larger than the limit of 16 MiB", "is nested deeper than the limit of 64"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("d.json", lambda: '[{"prompt": "a"}, {"prompt": "' + "x" * 2**24 + '"}]', f"row 2 {LARGE}"),
+        ("d.json", lambda: '[{"prompt": "' + "x" * 2**25 + '"}]', f"row 1 {LARGE}"),
+        ("d.json", lambda: f'[{{"prompt": {nested(70)}}}]', f"row 1 {DEEP}"),
+        ("d.json", lambda: "[" * 100_000, f"row 1 {DEEP}"),
+        ("d.csv", lambda: "prompt\n" + "x" * 2**24 + "\n", f"line 2 {LARGE}"),
+        ("d.csv", lambda: 'prompt\na\n"' + ("x" * 2**20 + "\n") * 17, f"line 3 {LARGE}"),
+        ("d.csv", lambda: CHAT_CELL.format(nested(70)), f"line 2 {DEEP}"),
+        ("d.csv", lambda: CHAT_CELL.format(nested(10_000)), f"line 2 {DEEP}"),
+        ("d.parquet", lambda: {"prompt": ["a", "x" * 2**24]}, f"row 2 {LARGE}"),
+        ("d.parquet", lambda: {"prompt": ["a"], "k": [json.loads('{"k":' * 70 + "1" + "}" * 70)]}, f"row 1 {DEEP}"),
+    ],
+)
+def test_a_row_past_the_limits_is_refused_in_every_format(tmp_path, name, content, message):
+    if name.endswith(".parquet"):
+        pq.write_table(pa.table(content()), tmp_path / name, store_schema=False)
+    else:
+        (tmp_path / name).write_text(content())
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / name)
+
+
+def test_a_repeated_column_in_parquet_is_refused(tmp_path):
+    pq.write_table(pa.table([["a"], ["b"]], names=["prompt", "prompt"]), tmp_path / "d.parquet")
+    with pytest.raises(InputError, match="the column 'prompt' is repeated"):
+        read(tmp_path / "d.parquet")
