@@ -5,31 +5,31 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_settings import EnvSettingsSource, InitSettingsSource, PydanticBaseSettingsSource, SettingsError
 from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode
 
 from infra.errors import InputError
-from infra.messages.values import MAX_BYTES, TOO_DEEP, TOO_LARGE
+from infra.messages.values import MAX_BYTES, TOO_LARGE
 from infra.settings.agents import from_list
 from infra.settings.config import Config
 from infra.settings.paths import Anchor
 from infra.settings.schema import ENV_PREFIX, Settings
+from infra.settings.yaml_text import Key, parse_yaml
 
 # An argument's value is text as it stands, unless it is a list, a mapping, quoted, a number, a boolean or null.
 _YAML_VALUE = re.compile(
-    r"""[\[{"'].*|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?|true|false|null|""", re.DOTALL | re.IGNORECASE
+    r"""[\[{"'].*|[-+]?(\d[\d_]*(\.\d*)?|\.\d+)(e[-+]?\d+)?|true|false|null|""", re.DOTALL | re.IGNORECASE
 )
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """`overrides` are `key.path=value`. Raises InputError, which names the key and where it was given."""
     text = _read(path)
-    from_file = _parse(text, str(path)) or {}
+    from_file = parse_yaml(text, str(path), _is_text) or {}
     if not isinstance(from_file, dict):
         raise InputError(f"{path}: expected lines of `key: value`, such as `run: my-run`")
     from_file, from_arguments = {str(k): v for k, v in from_file.items() if v is not None}, _nested(overrides)
@@ -89,26 +89,12 @@ def _read(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8") from error
 
 
-def _parse(text: str, place: str) -> Any:
-    """Errors quote no values, since one may be a password."""
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except MarkedYAMLError as error:
-        problem = str(error.problem).partition(" with value ")[0].replace("found duplicate key", "repeated key")
-        hint = ". Indent with spaces" if "'\\t'" in problem else ""
-        raise InputError(f"{place}, line {error.problem_mark.line + 1}: {problem}{hint}") from None
-    except (YAMLError, ValueError) as error:
-        raise InputError(f"{place} is not valid YAML: {str(error).splitlines()[0]}") from None
-    except RecursionError:
-        raise InputError(f"{place} {TOO_DEEP}") from None
-
-
 def _resolve_agents(values: dict[str, Any], folder: Path, place: str) -> Path | None:
     """Make `agents` a mapping, also from verl's list. It may be the path of a file, which is returned."""
     file = None
     if isinstance(values.get("agents"), str):
         file = folder / os.path.expanduser(values["agents"])
-        values["agents"], folder, place = _parse(_read(file), str(file)), file.parent, str(file)
+        values["agents"], folder, place = parse_yaml(_read(file), str(file)), file.parent, str(file)
         if not values["agents"]:
             raise InputError(f"{file} has no agents")
         if isinstance(values["agents"], dict) and list(values["agents"]) == ["agents"]:
@@ -134,8 +120,32 @@ def _nested(overrides: Sequence[str]) -> dict[str, Any]:
         holder = nested
         for section in sections:
             holder = holder.setdefault(section, {})
-        holder[last] = _parse(text, f"argument {key}") if _YAML_VALUE.fullmatch(text) else text
+        holder[last] = _argument(key, text)
     return nested
+
+
+def _argument(key: str, text: str) -> Any:
+    if not _YAML_VALUE.fullmatch(text):
+        return text
+    return parse_yaml(text, f"argument {key}", lambda within: _is_text((*key.split("."), *within)))
+
+
+def _is_text(key: Key) -> bool:
+    """Whether the schema wants text or a path there, or a list of them."""
+    annotation: Any = Settings
+    for part in key:
+        if get_origin(annotation) is dict:
+            annotation = get_args(annotation)[1]
+        elif (model := next(_models_in(annotation), None)) and part in model.model_fields:
+            annotation = model.model_fields[part].annotation
+        else:
+            return False
+    return _holds_text(annotation)
+
+
+def _holds_text(annotation: Any) -> bool:
+    inner = () if get_origin(annotation) is dict else get_args(annotation)
+    return annotation in (str, Path) or any(map(_holds_text, inner))
 
 
 def _check_environment() -> None:

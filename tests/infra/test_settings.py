@@ -159,3 +159,108 @@ def test_devices_and_an_empty_file_of_agents_get_plain_messages(tmp_path):
     (tmp_path / "agent.yaml").touch()
     with pytest.raises(InputError, match="has no agents"):
         load_config(path, [f"agents={tmp_path}/agent.yaml"])
+
+
+SAVED = {
+    "clean": lambda text: text,
+    "bom": lambda text: "\ufeff" + text,
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "blank lines": lambda text: "\n" + text.replace("\n-", "\n \n\n-") + "\n\n",
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+def test_a_file_of_agents_reads_the_same_however_it_was_saved(load, tmp_path, saved):
+    text = "# Агенты\n- name: 007\n  _target_: loops.Loop\n  rate: 1e-5\n  stop: null\n  say: |\n    你好;\n    🙂\n"
+    (tmp_path / "agent.yaml").write_bytes(SAVED[saved](text).encode())
+    agents = load(text=SAVED[saved]("agents: agent.yaml\n")).settings.agents
+    assert agents["007"].kwargs == {"rate": 1e-5, "stop": None, "say": "你好;\n🙂\n"}
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        *[(written, 1e-5) for written in ("1e-5", "1E-05", "1.e-5", "1.0e-5", "+1e-5")],
+        ("1e3", 1000.0),
+        (".5", 0.5),
+        ("1_000", 1000),
+        ("0", 0),
+        ("null", None),
+        ("false", False),
+        *[(written, written) for written in ("007", "089", "no", "2026-01-31", "12:30", "a;b", "да\u00a0и нет")],
+    ],
+)
+def test_a_value_means_the_same_in_a_file_and_in_an_argument(load, written, value):
+    text = "rewards:\n  r:\n    use: math\n    kwargs:\n      x: {0}\ntrainer:\n  steps: 1\n  loss_kwargs: {{x: {0} }}"
+    arguments = [f"rewards.r.kwargs.x={written}", f"trainer.loss_kwargs={{x: {written} }}"]
+    for config in (load(text=text.format(written)), load(*arguments, text=text.format(1))):
+        for found in (config.rewards["r"].kwargs["x"], config.trainer.loss_kwargs["x"]):
+            assert (found, type(found)) == (value, type(value))
+
+
+def test_leading_zeros_stay_in_a_name_and_not_in_a_number(load):
+    text = "run: 007\nseed: 010\nrewards: {007: {use: math, data_sources: [007]}}\ntrainer: {steps: 1}"
+    config = load("trainer.learning_rate=1e-5", text=text)
+    assert (config.run, config.settings.seed, config.rewards["007"].data_sources) == ("007", 10, ["007"])
+    assert config.trainer.learning_rate == 1e-5
+
+
+@pytest.mark.parametrize("name", ["1.10", "1e-5", "2026_01_31", "7"])
+def test_a_name_that_looks_like_a_number_keeps_its_spelling(load, name):
+    text = f"run: {name}\noutput: {name}\nrewards: {{r: {{use: math, data_sources: [{name}]}}}}"
+    arguments = [f"run={name}", f"output={name}", f"rewards.r={{use: math, data_sources: {name}}}"]
+    for config in (load(text=text), load(*arguments)):
+        assert (config.run, config.output.name, config.rewards["r"].data_sources) == (name, name, [name])
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "\u3000"])
+def test_a_special_space_in_place_of_any_space_is_named_or_harmless(load, space):
+    text = 'run: a # b\nrollout:\n  stop:\n    - x\n    - "y" \n\n  args: [a, b]\n  top_k: 1 \n \nseed: 1\n'
+    clean, refused = load(text=text).settings.model_dump(), 0
+    for at in [at for at, character in enumerate(text) if character == " "]:
+        try:
+            assert load(text=text[:at] + space + text[at + 1 :]).settings.model_dump() == clean
+        except InputError as error:
+            line, refused = text.count("\n", 0, at) + 1, refused + 1
+            assert f"line {line}: a no-break or other special space" in str(error)
+    assert refused == text.count(" ") - 1  # the one within the comment
+
+
+@pytest.mark.parametrize("form", ['"{}"', "|-\n    {}"])
+def test_a_special_space_in_quoted_text_is_kept(load, form):
+    prompt = "\u00a0Note\u00a0:\u00a0bref\u00a0"
+    assert load(text=f"rollout:\n  system_prompt: {form.format(prompt)}\n").rollout.system_prompt == prompt
+
+
+def aliases(first, form, levels):
+    return f"a0: &a0 {first}\n" + "".join(f"a{n + 1}: &a{n + 1} {form.replace('@', f'*a{n}')}\n" for n in range(levels))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (aliases("x", "[@, @, @, @, @, @, @, @, @, @]", 30), "line 6 has more than the limit of 100,000 values"),
+        (aliases("{k: 1}", "{<<: [@, @]}", 30), "more than the limit of 100,000 values"),
+        (aliases("x" * 2000, "[@, @, @, @, @, @, @, @, @, @]", 4), "line 5 is larger than the limit of 16 MiB"),
+        (aliases("x", "[@]", 70), "line 65 is nested deeper than the limit of 64"),
+        ("data: {train: &a [*a]}", "line 1 is nested deeper than the limit of 64"),
+        ("a: " + "[" * 70 + "]" * 70, "line 1 is nested deeper than the limit of 64"),
+        ("- " * 100_000, "line 1 is nested deeper than the limit of 64"),
+        ("#" * (2**24 + 1), "is larger than the limit of 16 MiB"),
+        ("run: a\nseed: \x1b1", "line 2: the character U+001B is not allowed"),
+        ("run: !!bool a", "is not valid YAML"),
+        ("run: *a", "line 1: found undefined alias"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_yaml_that_is_past_the_limits_or_broken_is_refused(load, tmp_path, text, message):
+    (tmp_path / "agent.yaml").write_text(text)
+    for name, config in (("config.yaml", text), ("agent.yaml", "agents: agent.yaml")):
+        with pytest.raises(InputError, match=name) as raised:
+            load(text=config)
+        assert message in str(raised.value)
+
+
+def test_aliases_and_merges_within_the_limits_are_written_out(load):
+    rewards = load(text="rewards:\n  a: &a {use: math, weight: 2}\n  b: {<<: *a, weight: 3}\n  c: *a").rewards
+    assert [(reward.use, reward.weight) for reward in rewards.values()] == [("math", 2), ("math", 3), ("math", 2)]
