@@ -40,12 +40,13 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     if agents_file and "agents" not in from_file:  # variables may still change what such a file says
         from_file["agents"] = from_arguments.pop("agents")
     _check_environment()
+    from_variables = _kwargs_in_environment()
 
     class Layered(Settings):
         @classmethod
         def settings_customise_sources(cls, *_: Any, **__: Any) -> tuple[PydanticBaseSettingsSource, ...]:
-            arguments = InitSettingsSource(cls, from_arguments)
-            return arguments, EnvSettingsSource(cls, case_sensitive=False), InitSettingsSource(cls, from_file)
+            arguments, kwargs, file = (InitSettingsSource(cls, v) for v in (from_arguments, from_variables, from_file))
+            return arguments, kwargs, EnvSettingsSource(cls, case_sensitive=False), file
 
     try:
         return Config(Layered(), path)
@@ -116,18 +117,26 @@ def _nested(overrides: Sequence[str]) -> dict[str, Any]:
         if any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in seen):
             raise InputError(f"argument {key}: repeated key")
         seen.append(key)
-        *sections, last = key.split(".")
-        holder = nested
-        for section in sections:
-            holder = holder.setdefault(section, {})
-        holder[last] = _argument(key, text)
+        _put(nested, key.split("."), text, f"argument {key}")
     return nested
 
 
-def _argument(key: str, text: str) -> Any:
-    if not _YAML_VALUE.fullmatch(text):
-        return text
-    return parse_yaml(text, f"argument {key}", lambda within: _is_text((*key.split("."), *within)))
+def _kwargs_in_environment() -> dict[str, Any]:
+    """No schema gives these a type, so they are read as arguments are, and `1e-5` is a number."""
+    nested: dict[str, Any] = {}
+    for variable, text in os.environ.items():
+        key = variable.removeprefix(ENV_PREFIX).lower().split("__")
+        if variable.startswith(ENV_PREFIX) and text and any(part.endswith("kwargs") for part in key[:-1]):
+            _put(nested, key, text, f"variable {variable}")
+    return nested
+
+
+def _put(holder: dict[str, Any], key: list[str], text: str, place: str) -> None:
+    value = parse_yaml(text, place, lambda within: _is_text((*key, *within))) if _YAML_VALUE.fullmatch(text) else text
+    for section in key[:-1]:
+        if not isinstance(holder := holder.setdefault(section, {}), dict):
+            raise InputError(f"{place}: repeated key")
+    holder[key[-1]] = value
 
 
 def _is_text(key: Key) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -24,6 +25,7 @@ _ODD = "[\u00a0\u2000-\u200b\u202f\u205f\u3000\ufeff]"
 _ODD_AS_SYNTAX = re.compile(rf"(?:^|[-:,\"'\]}}]) *{_ODD}|{_ODD}(?:$|#)")
 _ODD_IN_VALUE = re.compile(rf"(?:^-?|:){_ODD}|{_ODD}(?:$|#)")
 _ODD_PROBLEM = "a no-break or other special space, which YAML does not take for a space. Type a plain one, or quote it"
+_NO_COLON = re.compile(r"\s*[,}]")  # to YAML, {a:1} has the key "a:1", and {a: 0,5} has the key 5
 
 
 class _Constructor(SafeConstructor):
@@ -80,7 +82,7 @@ def _check(text: str, place: str) -> None:
     """Refuse what is past the limits before any of it is built: a few lines of aliases can stand for gigabytes."""
     anchors: dict[str | None, _Extent] = {}
     around: list[tuple[str | None, _Extent]] = [(None, _Extent(0))]
-    for event in YAML(typ="safe", pure=True).parse(text):
+    for before, event in pairwise(YAML(typ="safe", pure=True).parse(text)):
         here = f"{place}, line {event.start_mark.line + 1}"
         if isinstance(event, CollectionStartEvent):
             around.append((event.anchor, _Extent(depth=1)))
@@ -96,6 +98,15 @@ def _check(text: str, place: str) -> None:
             anchor, extent = event.anchor, _Extent(characters=len(event.value))
             if not event.style and _ODD_IN_VALUE.search(event.value):
                 raise InputError(f"{place}, line {_odd_line(text, event)}: {_ODD_PROBLEM}")
+            if (
+                isinstance(before, ScalarEvent)
+                and not event.value
+                and not event.style
+                and _NO_COLON.match(text, before.end_mark.index)
+            ):
+                raise InputError(
+                    f"{here}: a key in braces has no value. Put a space after `:`, and quote text with `,`"
+                )
         else:
             continue
         anchors[anchor], holder = extent, around[-1][1]

@@ -190,10 +190,13 @@ def test_a_file_of_agents_reads_the_same_however_it_was_saved(load, tmp_path, sa
         *[(written, written) for written in ("007", "089", "no", "2026-01-31", "12:30", "a;b", "да\u00a0и нет")],
     ],
 )
-def test_a_value_means_the_same_in_a_file_and_in_an_argument(load, written, value):
+def test_a_value_means_the_same_in_a_file_an_argument_and_a_variable(load, monkeypatch, written, value):
     text = "rewards:\n  r:\n    use: math\n    kwargs:\n      x: {0}\ntrainer:\n  steps: 1\n  loss_kwargs: {{x: {0} }}"
     arguments = [f"rewards.r.kwargs.x={written}", f"trainer.loss_kwargs={{x: {written} }}"]
-    for config in (load(text=text.format(written)), load(*arguments, text=text.format(1))):
+    configs = [load(text=text.format(written)), load(*arguments, text=text.format(1))]
+    monkeypatch.setenv("REWARDSTREAM_REWARDS__R__KWARGS__X", written)
+    monkeypatch.setenv("REWARDSTREAM_TRAINER__LOSS_KWARGS__X", written)
+    for config in (*configs, load(text=text.format(1))):
         for found in (config.rewards["r"].kwargs["x"], config.trainer.loss_kwargs["x"]):
             assert (found, type(found)) == (value, type(value))
 
@@ -248,6 +251,8 @@ def aliases(first, form, levels):
         ("- " * 100_000, "line 1 is nested deeper than the limit of 64"),
         ("#" * (2**24 + 1), "is larger than the limit of 16 MiB"),
         ("run: a\nseed: \x1b1", "line 2: the character U+001B is not allowed"),
+        ("trainer: {loss_kwargs: {clip:1e-5}}", "line 1: a key in braces has no value"),
+        ("trainer: {loss_kwargs: {clip: 0,5, a: 1}}", "line 1: a key in braces has no value"),
         ("run: !!bool a", "is not valid YAML"),
         ("run: *a", "line 1: found undefined alias"),
     ],
