@@ -17,6 +17,7 @@ from tests.support.endpoint import Endpoint, says
 from tests.support.files import write_code, write_jsonl, write_project
 from tests.support.models import make_model
 from tests.support.processes import eventually
+from tests.support.rewards import load
 from trainer.lease import Lease
 
 LOOPS = """
@@ -125,6 +126,23 @@ async def test_a_loop_that_raises_or_hangs_fails_its_own_sample_only(tmp_path, t
         else:
             assert (sample.response, sample.stop_reason, sample.evidence) == ("abc", "content", {"kept": [mood]})
     assert "1 / 0" in done[2].traceback
+
+
+async def test_a_broken_call_runs_no_tool_and_its_episode_goes_on_to_a_score(tmp_path, real_model):
+    code = """
+        def echo(chat, s: str = "") -> str:
+            chat.evidence.setdefault("ran", []).append(s)
+            return s
+    """
+    agents = {"t": {"use": "tools", "kwargs": {"tools": [f"{write_code(tmp_path / 'echoing.py', code)}:echo"]}}}
+    broken = '<tool_call>{"name": "echo", "arguments": {"x": 1,</tool_call>'
+    tagged = '<tool_call>{"name": "echo", "arguments": {"s": "a</tool_call>b"}}</tool_call>'
+    policy = Script(real_model, broken, tagged, "done")
+    async with rollouts(real_model, agents=agents, rollout={"max_new_tokens": 100}) as runner:
+        trajectory = await runner.run(TICKET, Row(prompt="a", ground_truth="done"), policy)
+    assert "Error: the call is not valid JSON" in policy.prompts[1].partition(broken)[2]
+    assert trajectory.sample.evidence["ran"] == ["a</tool_call>b"]
+    assert (trajectory.status, load("exact")(trajectory.sample)) == ("generated", 1)
 
 
 async def test_waiting_for_the_policy_is_not_the_loops_time_and_an_empty_reply_stays_empty(tiny_model):

@@ -4,20 +4,23 @@ import asyncio
 import contextlib
 
 import pytest
+from aiohttp import web
 
 from agent_workers.backends import replica
 from infra.errors import RunError
 from infra.messages.tokens import Tokens
-from infra.messages.types import Progress
+from infra.messages.types import Progress, Score
 from infra.models.publication import ADAPTER_CONFIG, Probe, in_use, remove_unless_in_use
 from infra.settings.load import load_config
 from infra.streams.broker import Broker
 from infra.streams.turns import GENERATE, TRAIN, give_turn
 from infra.tasks import race
-from tests.support.agents import add_prompt, published, serve
+from tests.support.agents import add_prompt, published, serve, tokenizer_of
 from tests.support.files import write_code, write_project
+from tests.support.learning import batch_of
 from tests.support.processes import eventually
 from tests.support.vllm import FakeVllm
+from trainer.batch import Scored
 from trainer.lease import Lease
 
 
@@ -93,6 +96,53 @@ async def test_each_replica_loads_each_version_once_and_requests_go_on_across_it
     for trajectory in done:
         ids = sampled(trajectory)
         assert (len(ids), sorted(ids), set(ids), trajectory.ticket.policy_version) == (40, ids, {11, 12}, 0)
+
+
+def batch_from(trajectories, **settings):
+    group = [Scored(t, Score(ticket=t.ticket, pool="p", status="scored", reward=t.ticket.index)) for t in trajectories]
+    return batch_of([group], **settings)
+
+
+async def test_a_reply_that_is_cut_keeps_its_last_token_and_is_flagged(start):
+    async with FakeVllm(0) as server, start([server], "rollout.max_new_tokens=16") as run:
+        await run.publish(0)
+        run.ask(0)
+        done = await run.finish()
+    assert [(t.sample.stop_reason, t.sample.token_count) for t in done] == [("length", 16)] * 4
+    [group] = batch_from(done).groups
+    assert [tokens.ids[tokens.prompt_length :].tolist() for tokens, _ in group] == [[11] * 16] * 4
+    assert (batch_from(done).tokens, batch_from(done, mask_truncated=True).tokens) == (64, 0)
+
+
+async def test_a_servers_two_ids_for_one_token_stay_two_in_the_next_prompt_and_the_batch(start, tmp_path, real_model):
+    code = """
+        async def twice(chat):
+            await chat.generate()
+            chat.add("user", "Again")
+            await chat.generate()
+    """
+    write_code(tmp_path / "loops.py", code)
+    tokenizer = tokenizer_of(real_model)
+    reply, log_probs = [*tokenizer.convert_tokens_to_ids(["he", "llo"]), tokenizer.eos_token_id], [-1.0, -2.0, -3.0]
+    assert len(tokenizer.encode("hello")) == 1
+
+    class Spelling(FakeVllm):
+        async def _complete(self, body):
+            if "prompt_logprobs" in body:
+                return await super()._complete(body)
+            self.requests.append(body)
+            choice = {"token_ids": reply, "logprobs": {"token_logprobs": log_probs}, "finish_reason": "stop"}
+            return web.json_response({"choices": [choice]})
+
+    async with Spelling() as server, start([server], f"model.name={real_model}", agents={"t": "loops.py:twice"}) as run:
+        await run.publish(0)
+        run.ask(0)
+        done = await run.finish()
+    first, second = server.requests[0]["prompt"], server.requests[-1]["prompt"]
+    assert second[: len(first) + 3] == first + reply and done[0].sample.response == "hello"
+    [[(tokens, _), *_]] = batch_from(done).groups
+    assert tokens.ids.tolist() == second + reply and tokens.log_probs.tolist() == log_probs * 2
+    assert tokens.mask.nonzero()[0].tolist() == [len(prompt) + n for prompt in (first, second) for n in range(3)]
 
 
 async def test_a_stop_string_is_found_across_an_update(start):

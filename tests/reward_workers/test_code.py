@@ -2,6 +2,7 @@ import os
 import shutil
 import socket
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -65,6 +66,24 @@ def test_only_a_right_solution_passes(code, tests):
 def test_a_solution_that_misbehaves_scores_zero(code, solution, reason):
     score, given = code(solution)
     assert (score, given[: len(reason)]) == (0, reason)
+
+
+@pytest.mark.parametrize("ending", ["raise ValueError", "import sys; sys.exit(0)", "import os; os._exit(0)"])
+def test_a_solution_that_crashes_does_not_pass_for_having_printed_nothing(code, ending):
+    prints_nothing = """
+        import contextlib, io
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            main()
+        assert output.getvalue() == ""
+    """
+    assert code("def main(): pass", tests := textwrap.dedent(prints_nothing)) == (1, "passed")
+    assert code(f"def main(): {ending}", tests)[0] == code(f"def main(): pass\n{ending}", tests)[0] == 0
+
+
+def test_a_solution_that_runs_out_of_memory_costs_its_neighbour_nothing(code):
+    with ThreadPoolExecutor(2) as threads:
+        greedy, right = threads.map(code, [RIGHT + 'b"x" * 2**30', RIGHT + "import time; time.sleep(0.2)"])
+    assert (greedy, right) == ((0, "memory: it asked for more than its limit"), (1, "passed"))
 
 
 def test_a_loop_ends_at_the_limit_with_all_that_it_started(code):

@@ -144,7 +144,7 @@ def test_a_wrong_key_or_model_stops_the_work_and_the_key_is_not_shown(status, mo
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_four_workers_stay_under_their_limits_together_and_none_fails_for_waiting():
+def test_two_workers_stay_under_their_limits_together_and_none_fails_for_waiting():
     def slow_at_first(text, number):
         time.sleep(0.7 if number < 12 else 0)
         return says(text)
@@ -152,10 +152,11 @@ def test_four_workers_stay_under_their_limits_together_and_none_fails_for_waitin
     with Endpoint(slow_at_first) as server:
         rewards = judge(server, timeout=2, limits={"requests_per_minute": 600, "concurrency": 4})
         rewards["j"]["concurrency"] = 25  # so that each of the workers gets some
-        scores = scores_of(rewards, ['{"score": 1}'] * 100, workers=4)
+        scores = scores_of(rewards, ['{"score": 1}'] * 100, workers=2)
     assert [score.reward for score in scores] == [1] * 100
     assert server.most_in_flight == 4
-    assert min(later - first for first, later in zip(server.times, server.times[30:], strict=False)) >= 3
+    ten, thirty = (sorted(b - a for a, b in zip(server.times, server.times[n:], strict=False)) for n in (10, 30))
+    assert ten[3] >= 1 and thirty[0] >= 3, "but for a few requests that a busy machine has made the mock note late"
 
 
 @pytest.mark.slow

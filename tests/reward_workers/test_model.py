@@ -67,6 +67,14 @@ def test_a_score_does_not_depend_on_its_batch(tmp_path, pad):
     assert abs(together[0] - together[1]) > 1e-3
 
 
+def test_the_model_gets_the_templates_ids_with_one_opening_token(tmp_path):
+    name, seen = save_reward_model(tmp_path), []
+    reward = LocalModel(name, dtype="float32")
+    reward._model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].tolist()))
+    reward(SAMPLES[:1])
+    assert seen == [chat_inputs(name)[0]["input_ids"]] and seen[0].count(4) == 1
+
+
 def test_batches_are_of_one_length_and_within_their_budget():
     lengths = dict(enumerate([10, 100, 11, 90, 10, 500, 95, 9]))
     assert list(batches(lengths, 200)) == [[5], [1, 6], [3], [2, 0, 4, 7]]

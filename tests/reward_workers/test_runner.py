@@ -103,8 +103,14 @@ async def test_a_reward_in_a_package_loads_by_path_and_by_name(tmp_path, use, im
     write_code(tmp_path / "rewards/__init__.py", "")
     write_code(tmp_path / "rewards/util.py", "ONE = 1")
     write_code(tmp_path / "rewards/code_based.py", f"{importing}\ndef score(sample): return ONE")
-    [result] = await results_of(use.format(tmp_path), [{}], [str(tmp_path)])
+    [result] = await results_of(use.format(tmp_path), [{}], [] if ".py" in use else [str(tmp_path)])
     assert result.value == 1.0
+
+
+async def test_a_misspelt_module_gives_the_real_import_error(tmp_path):
+    write_code(tmp_path / "rewards/code_based.py", "def score(sample): return 1")
+    with pytest.raises(InputError, match=r"ModuleNotFoundError: No module named 'rewards\.code_basd'"):
+        await results_of("rewards.code_basd:score", [], [str(tmp_path)])
 
 
 @pytest.mark.parametrize("name", ["math.py", "infra.py", "my reward.v2.py"])

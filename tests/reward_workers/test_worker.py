@@ -45,11 +45,11 @@ class Pool:
     def start(self, *overrides):
         return self.commands.start("reward-worker", "pool.yaml", *overrides)
 
-    def push(self, *responses, **changes):
+    def push(self, *responses, kind="train", truth=None, **changes):
         pipeline = self.server.client.pipeline()
         for response in responses:
-            ticket = Ticket(id=str(self.sent), kind="train")
-            fields = encode(Trajectory(ticket=ticket, sample=Sample(response=response)))
+            ticket = Ticket(id=str(self.sent), kind=kind)
+            fields = encode(Trajectory(ticket=ticket, sample=Sample(response=response, ground_truth=truth)))
             pipeline.xadd(self.keys.trajectories, fields | {key.encode(): value for key, value in changes.items()})
             self.sent += 1
         pipeline.execute()
@@ -88,6 +88,7 @@ def test_work_outlives_one_killed_worker_after_another(pool):
         worker = pool.start()
         wait_for(lambda calls=calls: len(pool.calls()) == calls)
         worker.kill()
+        assert pool.server.pending(pool.keys.trajectories, GROUP) == 5
     pool.hold.unlink()
     pool.start()
     assert pool.rewards() == [1, 2, 3, 4, 5]
@@ -170,10 +171,70 @@ def test_sigterm_ends_a_spinning_reward_and_hands_its_work_back(pool):
     worker = pool.start("redis.lease=600")
     wait_for(pool.calls)
     worker.terminate()
-    assert worker.wait() == 0
+    assert worker.wait(timeout=5) == 0
     assert pool.commands.living() == []
     pool.start("redis.lease=600", "rewards.length.use=length")
     assert pool.scores()[0].status == "scored"
+
+
+@pytest.mark.slow
+def test_ten_spinning_samples_of_a_hundred_time_out_and_leave_no_process(pool):
+    code = """
+        import os
+
+        def spin(sample):
+            if sample.response == "spin":
+                with open("calls", "a") as calls:
+                    print(os.getpid(), file=calls)
+            while sample.response == "spin":
+                pass
+            return 1
+    """
+    write_code(pool.commands.folder / "spin.py", code)
+    pool.push(*["spin", *["fine"] * 9] * 10)
+    worker = pool.start("rewards.length.use=spin.py:spin", "rewards.length.timeout=0.3", "redis.lease=30")
+    outcomes = [(score.reward, score.error) for score in pool.scores()]
+    assert outcomes == [(None, "length: timed out after 0.3 s"), *[(1, None)] * 9] * 10
+    assert len(spinners := set(map(int, pool.calls()))) >= 10
+    wait_for(lambda: not spinners & {process.pid for process in pool.commands.living()}, seconds=5)
+    worker.terminate()
+    assert worker.wait(timeout=5) == 0
+    assert pool.commands.living() == []
+
+
+def test_one_file_scores_training_and_evaluation_that_came_before_any_worker(pool):
+    code = """
+        import pickle, signal
+
+        def compute_score(data_source, solution_str, ground_truth, extra_info, right):
+            assert pickle.loads(pickle.dumps(compute_score)) is compute_score
+            signal.alarm(5)
+            return right * (int(solution_str) == int(ground_truth))
+    """
+    write_code(pool.commands.folder / "mine.py", code)
+    for kind in ("train", "eval"):
+        pool.push("42", "42", "42", "41", "no number", kind=kind, truth="42")
+    assert pool.server.client.xinfo_groups(pool.keys.trajectories) == []
+    pool.start(*(f"rewards.length.{key}" for key in ("use=mine.py:compute_score", "processes=2", "kwargs.right=1.0")))
+    outcomes = [(score.status, score.reward) for score in pool.scores()]
+    assert outcomes == [*[("scored", 1.0)] * 3, ("scored", 0.0), ("failed", None)] * 2
+    assert pool.scores()[4].error.startswith("length: ValueError")
+
+
+@pytest.mark.slow
+def test_a_pending_entry_that_is_deleted_by_hand_is_reported_and_the_worker_goes_on(pool):
+    pool.push("a", "deleted")
+    client, stream = pool.server.client, pool.keys.trajectories
+    client.xgroup_create(stream, GROUP, "0")
+    [[_, [_, (deleted, _)]]] = client.xreadgroup(GROUP, "a worker that died", {stream: ">"})
+    client.xdel(stream, deleted)
+    worker = pool.start()
+    wait_for(lambda: f"entry {deleted.decode()} of {stream} was deleted" in worker.log.read_text())
+    pool.push("ccc")
+    wait_for(lambda: client.xlen(pool.keys.scores) >= 2 and pool.server.pending(stream, GROUP) == 0)
+    assert sorted(pool.calls()) == ["a", "ccc"] and worker.poll() is None
+    [listed] = parse_jsonl(pool.commands.run("dead", "list", "pool.yaml").stdout)
+    assert listed["reason"] == "it was deleted before it was finished"
 
 
 def test_rubbish_goes_to_dead_and_the_worker_goes_on(pool):
@@ -210,10 +271,21 @@ def test_a_restart_of_redis_is_a_pause(own_redis_server, run_name, commands):
     assert pool.rewards() == [4]
 
 
-def test_an_idle_worker_with_a_short_socket_timeout_stays_quiet(pool):
-    worker = pool.start(f"redis.url={pool.server.url}?socket_timeout=1", "redis.lease=30")
-    wait_for(lambda: "scoring with" in worker.log.read_text())
-    time.sleep(2.5)
-    pool.push("a")
-    assert pool.rewards() == [1]
-    assert "Redis" not in worker.log.read_text()
+@pytest.mark.slow
+def test_a_worker_that_idles_beyond_its_socket_timeout_stays_quiet_and_ready(redis_server, run_name, commands):
+    def seconds_of(stream):
+        [(entry_id, _)] = redis_server.client.xrange(stream)
+        return int(entry_id.split(b"-")[0]) / 1000
+
+    workers = {}
+    for number, query in enumerate(["?socket_timeout=1", ""]):
+        pool = Pool(redis_server, f"{run_name}-{number}", commands)
+        worker = workers[pool] = pool.start(f"redis.url={redis_server.url}{query}", "redis.lease=600")
+        wait_for(lambda worker=worker: "scoring with" in worker.log.read_text())
+    logs = [worker.log.read_text() for worker in workers.values()]
+    time.sleep(15)
+    for pool in workers:
+        pool.push("a")
+        assert pool.rewards() == [1]
+        assert seconds_of(pool.keys.scores) - seconds_of(pool.keys.trajectories) < 1
+    assert [worker.log.read_text() for worker in workers.values()] == logs

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from tests.support.endpoint import Endpoint
 from tests.support.files import parse_jsonl, read_jsonl, write_code, write_jsonl
 from tests.support.parts import public_data
 from tests.support.processes import REWARDSTREAM, wait_for
@@ -88,6 +89,18 @@ def test_with_a_url_it_uses_the_workers_that_run_and_leaves_nothing(commands, tm
     nobody = {"REWARDSTREAM_RUN": f"nobody-{run_name[5:]}"}
     gave_up = commands.run("score", "in.jsonl", "--config", "c.yaml", "--patience", "0.1", env=nobody, status=3)
     assert "3000 failed" in gave_up.stderr and "is a reward worker running" in gave_up.stderr
+
+
+@pytest.mark.slow
+def test_a_judge_that_always_throttles_fails_the_rows_in_the_end(commands, tmp_path):
+    write_jsonl(tmp_path / "in.jsonl", [{"response": "a"}])
+    with Endpoint(lambda *_: (429, {}, {"Retry-After": "1"})) as server:
+        judge = {"use": "judge", "timeout": 0.5, "kwargs": {"template": "{response}"}}
+        judge["server"] = {"model": "m", "urls": [server.url]}
+        (tmp_path / "c.yaml").write_text(json.dumps({"rewards": {"j": judge}}))
+        done = commands.run("score", "in.jsonl", "--config", "c.yaml", "--patience", "2", status=3)
+    [line] = parse_jsonl(done.stdout)
+    assert (line["status"], line["reward"]) == ("failed", None) and "answered 429" in line["error"]
 
 
 @pytest.mark.parametrize(("number", "detached", "status"), [(signal.SIGINT, True, 130), (signal.SIGKILL, False, -9)])

@@ -64,6 +64,16 @@ def test_a_failed_sample_is_out_of_the_baseline_and_equal_rewards_count_only_in_
     assert (batch.samples, batch.tokens) == (7, 21)
 
 
+def test_a_sample_without_a_reward_adds_no_gradient():
+    [group] = make_groups([4] * 4, [[1.0, None, 0.0, 1.0]])
+    [kept] = batch_of([group], advantage="dr_grpo").groups
+    assert [advantage for _, advantage in kept] == pytest.approx([1 - 2 / 3, 0 - 2 / 3, 1 - 2 / 3])
+    (_, [with_it]), (_, [without]) = (
+        gradients_of(make_learner(make_model()), [samples]) for samples in (group, [group[0], *group[2:]])
+    )
+    assert distance(with_it, without) < 1e-6
+
+
 def test_only_what_is_needed_is_computed():
     learner, shapes = make_learner(make_model()), []
     for module in (learner.policy.model.get_input_embeddings(), learner.policy.model.get_output_embeddings()):
