@@ -192,10 +192,11 @@ def test_ten_spinning_samples_of_a_hundred_time_out_and_leave_no_process(pool):
     """
     write_code(pool.commands.folder / "spin.py", code)
     pool.push(*["spin", *["fine"] * 9] * 10)
-    worker = pool.start("rewards.length.use=spin.py:spin", "rewards.length.timeout=0.3", "redis.lease=30")
+    worker = pool.start("rewards.length.use=spin.py:spin", "rewards.length.timeout=0.5", "redis.lease=30")
     outcomes = [(score.reward, score.error) for score in pool.scores()]
-    assert outcomes == [(None, "length: timed out after 0.3 s"), *[(1, None)] * 9] * 10
-    assert len(spinners := set(map(int, pool.calls()))) >= 10
+    assert outcomes == [(None, "length: timed out after 0.5 s"), *[(1, None)] * 9] * 10
+    spinners = set(map(int, pool.calls()))
+    assert len(spinners) >= 10
     wait_for(lambda: not spinners & {process.pid for process in pool.commands.living()}, seconds=5)
     worker.terminate()
     assert worker.wait(timeout=5) == 0
