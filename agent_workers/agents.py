@@ -33,7 +33,7 @@ class Agent:
         self.name, self.timeout, self.waits = name, settings.timeout, Waits.for_outages(on_outage)
         try:
             self._router = settings.server and Router(settings.server, broker, self.waits, settings.timeout)
-            self._target = _find(settings.use, search)
+            self._target = usercode.resolve(settings.use, BUILTINS, search)
             self._kwargs = {**self._services(settings), **settings.kwargs}
             self._check()
         except InputError as error:
@@ -62,7 +62,7 @@ class Agent:
         try:
             if inspect.isclass(loop):
                 loop, kwargs = loop(**kwargs), {}
-            if not any(map(inspect.iscoroutinefunction, (loop, type(loop).__call__))):
+            if not usercode.is_async(loop):
                 raise InputError("a loop is `async def loop(chat)`, or a class with `async def __call__(self, chat)`")
             inspect.signature(loop).bind(None, **kwargs)
         except InputError:
@@ -71,11 +71,3 @@ class Agent:
             raise InputError(
                 f"it cannot take a conversation and its kwargs: {type(error).__name__}: {error}"
             ) from error
-
-
-def _find(use: str, search: Sequence[str]) -> Any:
-    if use not in BUILTINS and ":" not in use:
-        raise InputError(f"{use!r} is not a built-in ({', '.join(BUILTINS)}), `file.py:name` or `package.module:name`")
-    if not callable(target := usercode.load(BUILTINS.get(use, use), search)):
-        raise InputError(f"{use} is not a function: its type is {type(target).__name__}")
-    return target

@@ -3,9 +3,10 @@
 import difflib
 import importlib
 import importlib.util
+import inspect
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,21 @@ from infra.errors import InputError
 
 # Ours, with names that a user's folder may have too. They are loaded before any user's code, and so they win.
 _GENERIC_NAMES = ("infra", "producers", "agent_workers", "reward_workers", "trainer")
+
+
+def resolve(use: str, builtins: Mapping[str, str], search: Sequence[str] = ()) -> Callable[..., Any]:
+    """The function or class that `use` names. `builtins` has the `module:name` for which each single word stands."""
+    if use not in builtins and ":" not in use:
+        raise InputError(f"{use!r} is not a built-in ({', '.join(builtins)}), `file.py:name` or `package.module:name`")
+    target: Callable[..., Any] = load(builtins.get(use, use), search)
+    if not callable(target):
+        raise InputError(f"{use} is not a function: its type is {type(target).__name__}")
+    return target
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    """Whether it is an `async def`, or an object whose `__call__` is one."""
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def load(use: str, search: Sequence[str] = ()) -> Any:

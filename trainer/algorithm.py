@@ -58,16 +58,10 @@ class Loss:
 
 
 def _load(key: str, use: str, search: Sequence[str]) -> Callable[..., Any]:
-    builtins = _BUILTINS[key]
-    if use not in builtins and ":" not in use:
-        raise InputError(f"trainer.{key}: {use!r} is not one of {', '.join(builtins)}, `file.py:name` or `module:name`")
     try:
-        function: Callable[..., Any] = usercode.load(builtins.get(use, use), search)
+        return usercode.resolve(use, _BUILTINS[key], search)
     except InputError as error:
         raise InputError(f"trainer.{key}: {error}") from error
-    if not callable(function):
-        raise InputError(f"trainer.{key}: {use} is not a function")
-    return function
 
 
 def _why(error: Exception) -> str:

@@ -14,6 +14,7 @@ from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, crea
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
+from infra import usercode
 from infra.errors import InputError
 
 CONVERSATION = "chat"
@@ -36,7 +37,7 @@ class Tool:
 
         self.name: str = getattr(function, "__name__", type(function).__name__.lower())
         self._function, self._kwargs = function, kwargs
-        self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self._is_async = usercode.is_async(function)
         self.concurrency: int | None = getattr(function, "concurrency", None if self._is_async else _THREADS)
         summary, meanings, _ = parse_google_format_docstring(inspect.getdoc(function) or "")
         try:

@@ -133,9 +133,10 @@ def _of_function(function: Callable[..., Any]) -> Tool:
 @lru_cache(maxsize=256)
 def _loaded(use: str, kwargs: str) -> Tool:
     """A class is built once with its kwargs, and all conversations share the instance."""
-    if use not in BUILTINS and ":" not in use:
-        raise InputError(f"the tool {use!r} is not a built-in ({', '.join(BUILTINS)}), `file.py:name` or `module:name`")
-    target = usercode.load(BUILTINS.get(use, use))
+    try:
+        target = usercode.resolve(use, BUILTINS)
+    except InputError as error:
+        raise InputError(f"tools: {error}") from error
     return Tool(target(**json.loads(kwargs)), {}) if isinstance(target, type) else Tool(target, json.loads(kwargs))
 
 

@@ -61,9 +61,8 @@ class Reward:
 def load_reward(spec: Spec, waits: Waits, on_fatal: Callable[[str], None]) -> Reward:
     """`kwargs` go to each call of a function. A class is built with them once, and its instance is called."""
     modules_before = set(sys.modules)
-    target = _find_manager(spec) if spec.manager_of is not None else _find_reward(spec)
-    if not callable(target):
-        raise InputError(f"{spec.use} is not a function: its type is {type(target).__name__}")
+    builtins = WITH_A_SERVER if spec.server else BUILTINS
+    target = usercode.resolve(spec.use, builtins, spec.search) if spec.manager_of is None else _find_manager(spec)
     digest = _digest(
         target, set(sys.modules) - modules_before, with_neighbours=spec.cached and spec.use not in BUILTINS
     )
@@ -83,23 +82,15 @@ def load_reward(spec: Spec, waits: Waits, on_fatal: Callable[[str], None]) -> Re
         style = manager_style(target, kwargs)
     else:
         style = _in_scope(style_of(target, kwargs, RunFacts(spec.steps, spec.truth_column)), spec.scope)
-    is_async = any(map(inspect.iscoroutinefunction, (target, type(target).__call__)))
+    is_async = usercode.is_async(target)
     if "chat_model" in vars(services) and not is_async:
         raise InputError("it takes `chat_model`, so it must be async")
     return Reward(style, is_async, digest, getattr(target, "move", None) if spec.use in BUILTINS else None)
 
 
-def _find_reward(spec: Spec) -> Any:
-    if spec.use not in BUILTINS and ":" not in spec.use:
-        raise InputError(
-            f"{spec.use!r} is not a built-in ({', '.join(BUILTINS)}), `file.py:name` or `package.module:name`"
-        )
-    return usercode.load((WITH_A_SERVER if spec.server else BUILTINS).get(spec.use, spec.use), spec.search)
-
-
-def _find_manager(spec: Spec) -> Any:
+def _find_manager(spec: Spec) -> Callable[..., Any]:
     if ":" in spec.use:
-        return usercode.load(spec.use, spec.search)
+        return usercode.resolve(spec.use, {}, spec.search)
     for use in spec.manager_of or ():
         if spec.use not in REGISTERED and use not in BUILTINS:
             usercode.load(use, spec.search)

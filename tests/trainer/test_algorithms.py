@@ -172,7 +172,7 @@ def test_a_users_own_take_the_same_door(tmp_path):
         Advantage(settings_with(advantage=f"{file}:not_a_number"))([1, 2, 3])
     for changes, message in [
         ({"loss": f"{file}:one_number"}, "the shape of log_probs"),
-        ({"loss": "gpso"}, "not one of clipped, gspo, decoupled"),
+        ({"loss": "gpso"}, r"trainer.loss: .* not a built-in \(clipped, gspo, decoupled\)"),
         ({"loss_kwargs": {"clip": 0.1}}, "unexpected keyword argument 'clip'"),
     ]:
         with pytest.raises(InputError, match=message):
