@@ -22,13 +22,11 @@ from infra.tasks import compute, race
 from producers.samples import read_samples
 from producers.submit import Submitter
 from reward_workers.builtins import NEED_GROUND_TRUTH
-from rewardstream.launcher.cores import usable_cores
 from rewardstream.launcher.display import show
 from rewardstream.launcher.scoring import for_scoring_only
-from rewardstream.session import config_of, with_scoring
+from rewardstream.session import config_of, default_workers, with_scoring
 
 SOME_FAILED = 3
-_MOST_DEFAULT_WORKERS = 4
 _COUNTED = ("judge_prompt_tokens", "judge_completion_tokens", "truncated")  # metrics whose totals are worth a mention
 
 
@@ -49,7 +47,7 @@ class ScoreJob:
 
         async def check_and_score() -> None:
             summary.rows = await compute(self._check_file, config.settings.rewards)
-            workers = min(usable_cores(), _MOST_DEFAULT_WORKERS, summary.rows)
+            workers = min(default_workers(), summary.rows)
             await with_scoring(config, write_scores, show, patience=self.patience, workers=workers, debug=self.debug)
 
         async def write_scores(submitter: Submitter) -> None:

@@ -10,12 +10,19 @@ from infra.settings.load import settings_of
 from infra.streams.broker import Broker
 from infra.tasks import race, together
 from producers.submit import Submitter
+from rewardstream.launcher.cores import usable_cores
 from rewardstream.launcher.model_servers import start_servers
 from rewardstream.launcher.scoring import start_workers
 from rewardstream.launcher.server import connected
 from rewardstream.launcher.supervisor import Supervisor
 
 _FOR_EVER = 10**7  # seconds
+_MOST_DEFAULT_WORKERS = 4
+
+
+def default_workers() -> int:
+    """For a command that has the machine to itself."""
+    return min(usable_cores(), _MOST_DEFAULT_WORKERS)
 
 
 async def with_scoring(
@@ -23,7 +30,7 @@ async def with_scoring(
     work: Callable[[Submitter], Awaitable[None]],
     show: Callable[[str], None],
     *,
-    patience: float,
+    patience: float = 120,
     workers: int = 1,
     debug: bool = False,
 ) -> None:

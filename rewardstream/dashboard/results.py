@@ -1,13 +1,13 @@
 """What the page shows of an output folder. Each read is bounded by one step, or goes on from an offset."""
 
 import json
-import statistics
 from collections import defaultdict
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 from infra.output import OutputFolder, numbered
+from rewardstream.offline.agreement import correlation
 
 Row = dict[str, Any]
 
@@ -51,11 +51,4 @@ class Results:
         for row in map(json.loads, lines):
             if row["reward"] is not None and row["real_reward"] is not None:
                 pairs[row["pool"]].append((row["real_reward"], row["reward"]))
-        return [{"pool": pool, "pairs": own[-1000:], "correlation": _correlation(own)} for pool, own in pairs.items()]
-
-
-def _correlation(pairs: list[tuple[float, float]]) -> float | None:
-    try:
-        return statistics.correlation(*zip(*pairs, strict=True))
-    except statistics.StatisticsError:  # one of them is constant
-        return None
+        return [{"pool": pool, "pairs": own[-1000:], "correlation": correlation(own)} for pool, own in pairs.items()]

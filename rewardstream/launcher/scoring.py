@@ -4,28 +4,28 @@ import json
 import os
 
 from infra.settings.config import Config
-from infra.settings.schema import ENV_PREFIX, RewardSettings
+from infra.settings.schema import ENV_PREFIX, RewardSettings, ScoringSettings
 from infra.streams.broker import Broker
 from infra.tasks import together
 from rewardstream.launcher.cores import thread_environment, usable_cores
 from rewardstream.launcher.supervisor import Supervisor
 
 
+def without_shadows(config: Config) -> Config:
+    """Only a trainer listens to a shadow pool."""
+    rewards = {name: reward for pool in config.pools if not pool.shadow for name, reward in pool.rewards.items()}
+    pools = {name: pool for name, pool in config.scoring.pools.items() if not pool.shadow}
+    return config.changed(rewards=rewards, scoring=config.scoring.model_copy(update={"pools": pools}))
+
+
 def for_scoring_only(config: Config, rewards: dict[str, RewardSettings] | None = None) -> Config:
-    """The config without its training, and without the shadow pools, which only a trainer listens to.
+    """The config without its training and its shadow pools.
 
     Other `rewards` take the place of all its own, and of its pools and manager.
     """
-    scoring = config.scoring
-    if rewards is None:
-        rewards = {name: reward for pool in config.pools if not pool.shadow for name, reward in pool.rewards.items()}
-        scoring = scoring.model_copy(
-            update={"pools": {n: pool for n, pool in scoring.pools.items() if not pool.shadow}}
-        )
-    else:
-        scoring = type(scoring)()
     rollout = config.rollout.model_copy(update={"agent": None})
-    return config.changed(trainer=None, agents={}, rollout=rollout, rewards=rewards, scoring=scoring)
+    config = config.changed(trainer=None, agents={}, rollout=rollout)
+    return without_shadows(config) if rewards is None else config.changed(rewards=rewards, scoring=ScoringSettings())
 
 
 async def start_workers(config: Config, broker: Broker, supervisor: Supervisor, default_workers: int = 1) -> None:

@@ -32,17 +32,26 @@ class Agreement:
 
     def report(self) -> dict[str, Any]:
         old, new = ([pair[column] for pair in self._pairs] for column in (0, 1))
-        pairs, varies = self._orders.total(), len(set(old)) > 1 and len(set(new)) > 1
+        pairs = self._orders.total()
         return {
             "compared": len(old),
             "mean_before": statistics.fmean(old) if old else None,
             "mean_after": statistics.fmean(new) if new else None,
-            "correlation": statistics.correlation(old, new) if varies else None,
+            "correlation": correlation(self._pairs),
             "pairs_in_same_order": self._orders["same"] / pairs if pairs else None,
             "pairs_reversed": self._orders["reversed"] / pairs if pairs else None,
             "groups": self._groups,
             "changed_groups": sorted(self._changed, key=lambda group: -group["reversed_pairs"]),
         }
+
+
+def correlation(pairs: Sequence[tuple[float, float]]) -> float | None:
+    """Pearson's, or None if a side is constant. Rounding can hide that from `statistics`, or make it seem so."""
+    left, right = ([pair[side] for pair in pairs] for side in (0, 1))
+    try:
+        return statistics.correlation(left, right) if len(set(left)) > 1 and len(set(right)) > 1 else None
+    except statistics.StatisticsError:
+        return None
 
 
 def _sign(difference: float) -> int:

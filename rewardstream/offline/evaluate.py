@@ -16,7 +16,7 @@ from infra.settings.schema import RedisSettings
 from infra.streams.broker import Broker
 from infra.tasks import compute, race
 from rewardstream.launcher.model_servers import start_servers
-from rewardstream.launcher.scoring import start_workers
+from rewardstream.launcher.scoring import start_workers, without_shadows
 from rewardstream.launcher.server import connected
 from rewardstream.launcher.supervisor import Supervisor
 from rewardstream.roles import make_producer
@@ -88,15 +88,13 @@ async def _answer(config: Config, step: int, broker: Broker, processes: Supervis
 
 def _on_its_own(config: Config, output: Path) -> Config:
     """The run's vLLM servers have the run's weights, so transformers generates."""
-    pools = [pool for pool in config.pools if not pool.shadow]
-    named = {pool.name: pool.settings for pool in pools if pool.name in config.scoring.pools}
+    config = without_shadows(config)
     return config.changed(
         output=output,
         redis=RedisSettings(),
         data=config.data.model_copy(update={"train": config.data.eval}),
         rollout=config.rollout.model_copy(update={"backend": "transformers", "urls": [], "workers": 1}),
-        rewards={name: reward for pool in pools for name, reward in pool.rewards.items()},
-        scoring=config.scoring.model_copy(update={"mode": "stream", "pools": named}),
+        scoring=config.scoring.model_copy(update={"mode": "stream"}),
     )
 
 

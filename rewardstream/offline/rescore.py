@@ -15,14 +15,10 @@ from infra.settings.config import Config
 from infra.settings.schema import RedisSettings
 from producers.samples import read_archive
 from producers.submit import Submitter
-from rewardstream.launcher.cores import usable_cores
 from rewardstream.launcher.scoring import for_scoring_only
 from rewardstream.offline.agreement import Agreement
 from rewardstream.score import named_rewards
-from rewardstream.session import with_scoring
-
-_PATIENCE = 120.0
-_MOST_WORKERS = 4
+from rewardstream.session import default_workers, with_scoring
 
 
 def archive_of(config: Config) -> list[Path]:
@@ -64,7 +60,7 @@ async def rescore(config: Config, rewards: Sequence[str], show: Callable[[str], 
         if place:
             agreement.add(*place, group)
 
-    await with_scoring(scoring, work, show, patience=_PATIENCE, workers=min(usable_cores(), _MOST_WORKERS))
+    await with_scoring(scoring, work, show, workers=default_workers())
     return {"samples": counts.total(), "failed": counts["failed"], "scores": str(out), **agreement.report()}
 
 

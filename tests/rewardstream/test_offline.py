@@ -8,7 +8,7 @@ from rq import Queue
 from rq.job import Callback
 from rq.serializers import JSONSerializer
 
-from rewardstream.offline.agreement import Agreement
+from rewardstream.offline.agreement import Agreement, correlation
 from tests.support.files import eval_lines, parse_jsonl, read_jsonl, write_code, write_project
 from tests.support.parts import program
 from tests.support.processes import Commands, wait_for
@@ -25,6 +25,13 @@ def test_agreement_counts_pairs_within_groups():
     assert (report["pairs_in_same_order"], report["pairs_reversed"]) == (5 / 7, 1 / 7)
     assert [tuple(group.values()) for group in report["changed_groups"]] == [("reversed", 1, 1, 0), ("tied", 2, 0, 1)]
     assert Agreement().report()["correlation"] is None
+
+
+@pytest.mark.parametrize(
+    "pairs", [[], [(1, 2)], [(0.1, 0.7)] * 3, [(0.1, 0), (0.1, 1), (0.1, 1)], [(0, 0), (1e-200, 1)]]
+)
+def test_a_reward_that_does_not_vary_has_no_correlation(pairs):
+    assert correlation(pairs) is None
 
 
 @pytest.fixture(scope="module")
