@@ -17,11 +17,11 @@ from infra.errors import InputError
 _GENERIC_NAMES = ("infra", "producers", "agent_workers", "reward_workers", "trainer")
 
 
-def resolve(use: str, builtins: Mapping[str, str], search: Sequence[str] = ()) -> Callable[..., Any]:
+def resolve(use: str, builtins: Mapping[str, str], search: Sequence[str] = ()) -> Any:
     """The function or class that `use` names. `builtins` has the `module:name` for which each single word stands."""
     if use not in builtins and ":" not in use:
         raise InputError(f"{use!r} is not a built-in ({', '.join(builtins)}), `file.py:name` or `package.module:name`")
-    target: Callable[..., Any] = load(builtins.get(use, use), search)
+    target = load(builtins.get(use, use), search)
     if not callable(target):
         raise InputError(f"{use} is not a function: its type is {type(target).__name__}")
     return target

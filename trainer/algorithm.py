@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from infra import usercode
@@ -57,7 +57,7 @@ class Loss:
         return losses
 
 
-def _load(key: str, use: str, search: Sequence[str]) -> Callable[..., Any]:
+def _load(key: str, use: str, search: Sequence[str]) -> Any:
     try:
         return usercode.resolve(use, _BUILTINS[key], search)
     except InputError as error:

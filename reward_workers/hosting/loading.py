@@ -88,7 +88,7 @@ def load_reward(spec: Spec, waits: Waits, on_fatal: Callable[[str], None]) -> Re
     return Reward(style, is_async, digest, getattr(target, "move", None) if spec.use in BUILTINS else None)
 
 
-def _find_manager(spec: Spec) -> Callable[..., Any]:
+def _find_manager(spec: Spec) -> Any:
     if ":" in spec.use:
         return usercode.resolve(spec.use, {}, spec.search)
     for use in spec.manager_of or ():
