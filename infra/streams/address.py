@@ -61,7 +61,7 @@ class Address:
                 return library.RedisCluster(startup_nodes=nodes, require_full_coverage=False, **options)
             own = {key: options.pop(f"sentinel_{key}", None) for key in ("username", "password")}
             tls = {key: value for key, value in options.items() if key.startswith("ssl")}
-            asking = {**own, **tls, "socket_timeout": 2, "retry": options.get("retry")}
+            asking = {**own, **tls, "socket_timeout": 2, "socket_connect_timeout": 2, "retry": options.get("retry")}
             return library.Sentinel(self.hosts, sentinel_kwargs=asking, **options).master_for(self.master)
         except (TypeError, ValueError):
             raise InputError(_ADVICE) from None

@@ -1,8 +1,10 @@
 """The connection to Redis. While Redis is away, a call waits: an outage is a pause."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
+import re
 import time
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -24,7 +26,17 @@ log = logging.getLogger(__name__)
 _OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.OutOfMemoryError, exceptions.ReadOnlyError)
 _CLUSTER_OUTAGES = (exceptions.ClusterError, exceptions.TryAgainError, exceptions.RedisClusterException)
 _FIRST_DELAY, _LONGEST_DELAY = 0.05, 1.0
-_OUTAGE_REPLIES = ("MISCONF", "BUSY ")  # it cannot write to its disk; a script is running
+# It cannot write to its disk; a script is running; it has too few replicas; it became a replica during a read.
+_OUTAGE_REPLIES = ("MISCONF", "BUSY ", "NOREPLICAS", "UNBLOCKED force")
+_DENIALS_IN_SCRIPTS = ("The user executing the script", "ACL failure in script")  # Redis 7.0; later ones
+# redis-py closes a connection that gets one of these. After a failover, the host's name leads to another server.
+_WORTH_A_NEW_CONNECTION = (
+    exceptions.ConnectionError,
+    exceptions.TimeoutError,
+    exceptions.ReadOnlyError,
+    exceptions.MasterDownError,
+)
+_CONNECTIONS = 100
 
 
 class Broker:
@@ -42,7 +54,14 @@ class Broker:
         """How often a connection has broken. The server may be another since, with less data."""
         self._groups: dict[tuple[str, str], None] = {}
         address = Address.parse(url)
-        self._redis = address.connect(redis.asyncio, protocol=2, socket_timeout=30, retry=Retry(NoBackoff(), 0))
+        once = Retry(NoBackoff(), 0, _WORTH_A_NEW_CONNECTION)
+        self._redis = address.connect(
+            redis.asyncio, protocol=2, socket_timeout=30, retry=once, max_connections=_CONNECTIONS
+        )
+        # A full pool raises a ConnectionError, which would pass for an outage.
+        self._free_connections = asyncio.Semaphore(address.options.get("max_connections") or _CONNECTIONS)
+        self._sentinels = self._redis.connection_pool.sentinel_manager if address.kind == "sentinel" else None
+        self._is_checked = False
         for command in list(self._redis.response_callbacks):
             if not command.startswith(("COMMAND", "CLUSTER")):  # by which a Cluster's client finds its way
                 del self._redis.response_callbacks[command]
@@ -56,26 +75,21 @@ class Broker:
 
     async def __aexit__(self, *_: object) -> None:
         await self._redis.aclose()
+        if self._sentinels:
+            await self._sentinels.aclose()
 
     async def call(self, *command: Any) -> Any:
         delay = _FIRST_DELAY
         while True:
             try:
-                reply = await self._send(command)
-            except exceptions.NoPermissionError as error:
-                raise InputError(
-                    f"Redis at {self.address} does not let the user of redis.url do this: {error}"
-                ) from error
+                async with self._free_connections:
+                    if not self._is_checked:
+                        await self._check_the_server()
+                    reply = await self._send(command)
             except (exceptions.RedisError, exceptions.RedisClusterException) as error:
-                if any(isinstance(cause, exceptions.AuthenticationError) for cause in (error, error.__cause__)):
-                    raise InputError(f"Redis at {self.address} refused the user or password of redis.url") from error
-                if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                    raise InputError(f"redis.url: {error} Name its authority with ?ssl_ca_certs=FILE") from error
-                if isinstance(error, exceptions.AskError) and not self._is_cluster:
-                    raise InputError(f"Redis at {self.address} is part of a Cluster. Use redis+cluster://") from error
-                if "DB index" in str(error):
-                    raise InputError(f"redis.url: Redis at {self.address} has no database of that number") from error
-                if not isinstance(error, (*_OUTAGES, *_CLUSTER_OUTAGES)) and not str(error).startswith(_OUTAGE_REPLIES):
+                if mistake := self._mistake_behind(error):
+                    raise InputError(mistake) from error
+                if not is_outage(error):
                     raise
                 if delay == _LONGEST_DELAY and not self._outage_logged:
                     self._outage_logged = True
@@ -90,6 +104,38 @@ class Broker:
                         log.warning("Redis at %s is back", self.address)
                     self.outage, self._outage_logged = None, False
                 return reply
+
+    def _mistake_behind(self, error: Exception) -> str | None:
+        """What is wrong with `redis.url`, if that is the cause."""
+        if isinstance(error, exceptions.NoPermissionError) or str(error).startswith(_DENIALS_IN_SCRIPTS):
+            return f"Redis at {self.address} does not let the user of redis.url do this: {error}"
+        if any(isinstance(cause, exceptions.AuthenticationError) for cause in (error, error.__cause__)):
+            return f"Redis at {self.address} refused the user or password of redis.url"
+        # Of each Sentinel's error, redis-py keeps only the text.
+        if self._sentinels and str(error).count("AuthenticationError") >= len(self._sentinels.sentinels):
+            return f"redis.url: the Sentinels at {self.address} refused the login. Give ?sentinel_password=PASSWORD"
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return f"redis.url: {error} Name its authority with ?ssl_ca_certs=FILE"
+        if isinstance(error, exceptions.AskError) and not self._is_cluster:
+            return f"Redis at {self.address} is part of a Cluster. Use redis+cluster://"
+        if "DB index" in str(error):
+            return f"redis.url: Redis at {self.address} has no database of that number"
+        return None
+
+    async def _check_the_server(self) -> None:
+        info: dict[str, str] = {}
+        with contextlib.suppress(exceptions.ResponseError):  # an ACL may forbid it, and fakeredis lacks it
+            info = dict(re.findall(r"(?m)^(\w+):(\S*)", (await self._send(["INFO"])).decode(errors="replace")))
+        if re.match(r"[0-6]\.", version := info.get("redis_version", "")):
+            raise InputError(f"Redis at {self.address} has version {version}. It must be 7 or later")
+        policy = info.get("maxmemory_policy", "noeviction")
+        if policy != "noeviction" and info.get("maxmemory") != "0" and not self._is_checked:
+            log.warning(
+                "Redis at %s has maxmemory-policy %s, so it will drop a run's keys when it is full. Set noeviction",
+                self.address,
+                policy,
+            )
+        self._is_checked = True
 
     async def _send(self, command: Sequence[Any]) -> Any:
         """redis-py writes under `asyncio.wait_for`, which before Python 3.12 can swallow a cancellation."""
@@ -141,15 +187,24 @@ class Broker:
             return []
 
     async def backlog(self, stream: str, group: str) -> int:
-        """How many entries the group has not finished: those that it has not read, and those that it holds."""
+        """How many entries the group has not finished: those that it has not read, and those that it holds.
+
+        After a deletion Redis may not know, and then this is the stream's length.
+        """
         for info in await self.groups_of(stream):
             if info[b"name"] == group.encode():
-                return int(info.get(b"lag") or 0) + int(info[b"pending"])
+                lag = info.get(b"lag")
+                return int(await self.call("XLEN", stream) if lag is None else lag + info[b"pending"])
         return 0
 
     def block(self, seconds: float) -> int:
         """The BLOCK argument for a wait of up to `seconds`, kept below the socket's time-out."""
         return max(1, int(1000 * min(seconds, self._longest_block)))
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether the same call may succeed later."""
+    return isinstance(error, (*_OUTAGES, *_CLUSTER_OUTAGES)) or str(error).startswith(_OUTAGE_REPLIES)
 
 
 def as_dict(flat: Sequence[Any]) -> dict[bytes, Any]:
