@@ -1,5 +1,6 @@
 """A model behind an OpenAI-compatible endpoint, for users' loops and rewards."""
 
+import re
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from pydantic import BaseModel, ValidationError
@@ -35,21 +36,29 @@ class ChatModel:
         """The model's reply. `request` has further fields of the request, such as `max_tokens`.
 
         With a pydantic `schema`, the server is asked for JSON of that form, and again while its reply does not parse.
+        A refusal, or a reply without text, is asked for again too.
         Raises ServerError if the server refuses this request, or the attempts are used up.
         """
         body: dict[str, Any] = {"model": self._router.model, "messages": as_chat(messages)}
         if schema is not None:
-            form = {"name": schema.__name__, "schema": schema.model_json_schema()}
+            name = re.sub(r"[^\w-]", "_", schema.__name__, flags=re.ASCII)[:64]  # all that OpenAI allows
+            form = {"name": name, "schema": schema.model_json_schema()}
             body["response_format"] = {"type": "json_schema", "json_schema": form}
         for _ in range(max(1, attempts)):
             choices = (await self._router.post("/v1/chat/completions", body | request)).get("choices")
             if not choices:
                 problem = "it has no choices"
                 continue
-            text = text_of(choices[0].get("message") or {})
+            message, reason = choices[0].get("message") or {}, choices[0].get("finish_reason")
+            if message.get("refusal") or reason == "content_filter":
+                problem = f"it is a refusal: {message.get('refusal') or reason!r:.300}"
+                continue
+            cut_off = ", and it was cut off" * (reason == "length")
+            if not (text := text_of(message)) and (cut_off or message.get("content") is None):
+                problem = f"it has no text{cut_off}"
+                continue
             try:
                 return text if schema is None else schema.model_validate_json(text)
             except ValidationError as error:
-                cut_off = ", and it was cut off" * (choices[0].get("finish_reason") == "length")
                 problem = f"{error.errors()[0]['msg']}{cut_off}: {text!r:.300}"
         raise ServerError(f"unreadable reply: {problem}")

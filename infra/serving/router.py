@@ -7,15 +7,16 @@ import os
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
-from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
 from infra.errors import InputError, RunError, ServerError
 from infra.messages.values import pack, unpack
 from infra.serving.quota import Quota, name_of
+from infra.serving.replies import is_busy, lacks_credit, seconds_to_stay_away, status_meant
 from infra.serving.route import Route
 from infra.serving.waits import Waits
 from infra.settings.schema import ServerSettings
@@ -24,7 +25,6 @@ from infra.tasks import race
 
 _ATTEMPTS = 3  # of a request that gets a 5xx from a server that answers others
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 10.0
-_LONGEST_RETRY_AFTER = 3600.0
 _BYTES_PER_TOKEN = 3
 _WEEK = 7 * 24 * 3600
 
@@ -83,6 +83,10 @@ class Router:
         self._key = os.environ.get(server.api_key_env, "").strip() if server.api_key_env else ""
         if server.api_key_env and not self._key:
             raise InputError("the variable that api_key_env names is not set")
+        # Not the session's headers, which aiohttp would send to a proxy too.
+        self._headers = {"Content-Type": "application/json"}
+        self._headers |= {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self._proxies = {replica.url: _proxy_for(replica.url) for replica in self.replicas}
         self._session: aiohttp.ClientSession | None = None
         self._known_good: Request | None = None
         self._broker, self._known_good_key = broker, broker.keys.known_good(name_of(server))
@@ -92,7 +96,10 @@ class Router:
         reply = await self.send(Request("POST", path, json.dumps(body).encode()))
         if reply.status != 200:
             raise ServerError(self.describe(reply))
-        return json.loads(reply.body)
+        with contextlib.suppress(ValueError):
+            if isinstance(fields := json.loads(reply.body), dict):
+                return fields
+        raise ServerError(f"expected a JSON object, and it {self.describe(reply)}")
 
     async def send(self, request: Request) -> Reply:
         """Wait out a 429, a connection error, or a 5xx while other requests fail too, and try other replicas."""
@@ -105,7 +112,10 @@ class Router:
                 if candidates:
                     continue
                 raise ServerError(f"timed out after {self._timeout:g} s") from None
-            if reply is None or reply.status in (408, 429):
+            # Credit that runs out during a run can be topped up, so that is an outage.
+            if reply and lacks_credit(reply.status, reply.body) and not await self._one_that_worked():
+                raise RunError(f"{replica.url} {self.describe(reply)}. Check the credit of its key")
+            if reply is None or is_busy(reply.status, reply.body):
                 continue
             # A gateway that moderates answers 403 to a single input.
             if reply.status in (401, 404) or (reply.status == 403 and not await self._works(replica)):
@@ -143,17 +153,20 @@ class Router:
         if is_first:
             await race(self._broker.call("SET", self._known_good_key, pack(request), "EX", _WEEK), asyncio.sleep(0.2))
 
+    async def _one_that_worked(self) -> Request | None:
+        if not self._known_good and (shared := await self._broker.call("GET", self._known_good_key)):
+            self._known_good = Request(*unpack(shared))
+        return self._known_good
+
     async def _works(self, replica: Replica) -> bool:
         """Whether a replica that has just refused a request answers one that has worked before."""
         refused = time.monotonic()
         async with replica.probing:
-            if not self._known_good and (shared := await self._broker.call("GET", self._known_good_key)):
-                self._known_good = Request(*unpack(shared))
-            if self._known_good and replica.last_probed < refused:
+            if (probe := await self._one_that_worked()) and replica.last_probed < refused:
                 reply = None
-                async with self._quota.request(_estimate_tokens(self._known_good.body)) as use:
+                async with self._quota.request(_estimate_tokens(probe.body)) as use:
                     with contextlib.suppress(_Silence):
-                        reply, _ = await self._exchange(replica, self._known_good)
+                        reply, _ = await self._exchange(replica, probe)
                     use.tokens = _tokens_used(reply, use.tokens)
                 replica.last_probed, replica.worked = time.monotonic(), reply is not None and reply.status == 200
             return replica.worked
@@ -180,15 +193,14 @@ class Router:
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=min(5.0, (self._timeout or 10) / 2)),
-            headers={"Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
         )
         replica.in_flight, replica.last_used = replica.in_flight + 1, time.monotonic()
         try:
-            url = _join(replica.url, request.path)
-            async with self._session.request(request.method, url, data=request.body or None) as response:
-                reply = Reply(response.status, await response.read(), response.content_type)
-                retry_after = _seconds(response.headers.get("Retry-After"))
+            url, proxy = _join(replica.url, request.path), self._proxies[replica.url]
+            async with self._session.request(
+                request.method, url, data=request.body or None, headers=self._headers, proxy=proxy
+            ) as response:
+                body = await response.read()
         except aiohttp.ClientError as error:
             replica.rest(f"cannot be reached ({type(error).__name__})")
             return None, 0.0
@@ -197,7 +209,12 @@ class Router:
             raise _Silence(replica) from None
         finally:
             replica.in_flight -= 1
-        if reply.status in (408, 429) or reply.status >= 500:
+        if request.method == "POST" and any(earlier.status in (301, 302) for earlier in response.history):
+            moved_to = response.url.with_query(None)
+            raise RunError(f"{replica.url} redirects to {moved_to}, which loses the request's body. Check its URL")
+        reply = Reply(status_meant(response.status, body), body, response.content_type)
+        retry_after = seconds_to_stay_away(response.headers)
+        if is_busy(reply.status, body) or reply.status >= 500:
             replica.rest(self.describe(reply), retry_after)
         elif reply.status == 200:
             replica.backoff = _FIRST_BACKOFF
@@ -215,16 +232,11 @@ def _join(base: str, path: str) -> str:
     return base.removesuffix("/v1") + path
 
 
-def _seconds(retry_after: str | None) -> float | None:
-    """`Retry-After` is a number of seconds or a date. Zero is no rest at all, so it gets the usual backoff."""
-    try:
-        is_date = ":" in (retry_after or "")
-        seconds = (
-            parsedate_to_datetime(retry_after or "").timestamp() - time.time() if is_date else float(retry_after or "")
-        )
-    except ValueError:
-        return None
-    return min(seconds, _LONGEST_RETRY_AFTER) if seconds > 0 else None
+def _proxy_for(url: str) -> str | None:
+    """`HTTPS_PROXY`, unless `NO_PROXY` names the host. Plain HTTP is for replicas nearby, and goes straight."""
+    parts = urlsplit(url)
+    proxy = getproxies().get("https") if parts.scheme == "https" and not proxy_bypass(parts.netloc) else None
+    return proxy if proxy is None or "://" in proxy else f"http://{proxy}"
 
 
 def _estimate_tokens(body: bytes) -> int:
