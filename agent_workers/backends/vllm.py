@@ -23,6 +23,8 @@ from infra.tasks import race, together
 
 _ATTEMPTS = 3  # of a request that gets a 5xx from a replica which answers another
 _RETRY_SECONDS = 0.05
+_STOP_STRINGS = 4  # vLLM refuses a request with more
+_COLDEST, _HOTTEST = 0.01, 2.0  # vLLM raises a lower temperature in silence, and refuses a higher one
 
 
 class VllmBackend:
@@ -37,6 +39,8 @@ class VllmBackend:
         self._rollout, self._encoder, self._publications = config.rollout, encoder, publications
         if not self._rollout.urls:
             raise InputError("only `run` launches vLLM. Start the servers, and give their URLs in rollout.urls")
+        if not _COLDEST <= self._rollout.temperature <= _HOTTEST:
+            raise InputError(f"rollout.temperature: vLLM samples only at {_COLDEST:g} to {_HOTTEST:g}")
         server = ServerSettings(model=config.model.name, urls=self._rollout.urls, api_key_env=self._rollout.api_key_env)
         self._router = router.Router(server, broker, Waits.for_outages(on_outage), timeout=None)
         self._replicas = {
@@ -71,7 +75,7 @@ class VllmBackend:
                 versions.append(serving.policy_version)
             if len(ids) != len(log_probs) or not all(map(math.isfinite, log_probs[before:])):
                 raise ServerError("vLLM did not give a finite log-probability for each token")
-            if length := self._stop_across(ids, before, request):
+            if length := self._unseen_stop(ids, before, request):
                 return Completion(ids[:length], log_probs[:length], "stop", min(versions))
             if ids and ids[-1] in self._encoder.end_ids:
                 return Completion(ids, log_probs, "end", min(versions))
@@ -126,18 +130,19 @@ class VllmBackend:
             "max_tokens": max_tokens,
             "presence_penalty": 0,
             "frequency_penalty": 0,
-            "stop": list(request.stop),
+            "stop": list(request.stop[:_STOP_STRINGS]),
             "stop_token_ids": sorted(self._encoder.end_ids),
             "skip_special_tokens": False,
             "logprobs": 0,
             "return_token_ids": True,
         }
 
-    def _stop_across(self, ids: list[int], seam: int, request: Request) -> int | None:
-        """Where a stop string ends that began before an abort. The server has seen only its second part."""
+    def _unseen_stop(self, ids: list[int], seam: int, request: Request) -> int | None:
+        """Where a stop string ends that the server has missed: it began before an abort, or was one too many."""
         window = max((len(stop.encode()) for stop in request.stop), default=0)
-        for length in range(seam + 1, min(len(ids), seam + window) + 1) if seam else ():
-            tail = self._encoder.tokenizer.decode(ids[max(0, seam - window) : length])
+        last = len(ids) if len(request.stop) > _STOP_STRINGS else min(len(ids), seam + window) if seam else 0
+        for length in range(seam + 1, last + 1):
+            tail = self._encoder.tokenizer.decode(ids[max(0, length - window - 1) : length])
             if any(stop in tail for stop in request.stop):
                 return length
         return None
