@@ -17,8 +17,9 @@ def from_pretrained(loader: Any, name: str, key: str = "model.name", **options: 
     if name.startswith((".", "/", "~")) and not os.path.isdir(name):
         raise InputError(f"{key}: cannot load {name}: there is no such folder")
     try:
-        return loader.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
+        # Left unset, transformers would ask on stdin whether to run the model's own code.
+        return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except (OSError, ValueError, ImportError) as error:
         raise InputError(f"{key}: cannot load {name}: {str(error).strip().splitlines()[0]}") from error
 
 
