@@ -1,6 +1,5 @@
 """The queue of offline jobs. A job names no code: only its kind, and a step or rewards of the worker's config."""
 
-import contextlib
 import json
 import os
 import signal
@@ -26,6 +25,7 @@ from infra.processes import die_with, python_module
 from infra.settings.config import Config
 from infra.settings.load import load_config
 from infra.streams.address import Address
+from infra.streams.broker import is_outage
 from infra.streams.keys import Keys
 from rewardstream.launcher.server import find_redis
 from rewardstream.score import SOME_FAILED
@@ -55,6 +55,10 @@ class _OwnJob(Job):
 
 class _JobWorker(Worker):
     is_done: Any = staticmethod(lambda: False)
+
+    @property
+    def is_told_to_stop(self) -> bool:
+        return bool(self._stop_requested or self._shutdown_requested_date)
 
     def dequeue_job_and_maintain_ttl(self, timeout: int | None, max_idle_time: int | None = None) -> Any:
         """With no job, RQ ends the worker."""
@@ -90,11 +94,12 @@ class Jobs:
             job = _OwnJob.fetch(job_id, self._redis, JSONSerializer)
         except (NoSuchJobError, ValueError):
             raise InputError(f"there is no job {job_id}. `rewardstream jobs list` shows the ids") from None
-        result = job.latest_result() if job.get_status() in (JobStatus.FINISHED, JobStatus.FAILED) else None
+        status = job.get_status(refresh=False)  # once, or a job that ends just now would lack its result
+        result = job.latest_result() if status in (JobStatus.FINISHED, JobStatus.FAILED) else None
         error = result and result.exc_string and result.exc_string.rpartition("Error: ")[2].strip()
         kind = str(job.func_name).removeprefix("rewardstream.")
         outcome = {"result": result and result.return_value, "error": error}
-        return {"id": job.id, "kind": kind, "arguments": list(job.args), "status": job.get_status().value, **outcome}
+        return {"id": job.id, "kind": kind, "arguments": list(job.args), "status": status.value, **outcome}
 
     def all(self) -> Iterator[dict[str, Any]]:
         queue = self._queue
@@ -120,13 +125,22 @@ class Jobs:
         while True:
             for number in (signal.SIGINT, signal.SIGTERM):  # until RQ has its own handlers, there is no job to finish
                 signal.signal(number, lambda *_: os._exit(0))
-            with contextlib.suppress(redis.ConnectionError, redis.TimeoutError):
+            worker = None
+            try:
                 worker = _JobWorker([self._queue], connection=self._redis, worker_ttl=20, **options)
                 if until_done:
                     worker.is_done = self._is_done
-                worker.work(logging_level="WARNING")  # which also returns when Redis times out
-                if worker._stop_requested or worker._shutdown_requested_date or worker.is_done():
+                worker.work(logging_level="WARNING")  # which also returns at an error of Redis
+                if worker.is_told_to_stop or worker.is_done():
                     return
+            except RedisError as error:
+                if not is_outage(error):
+                    raise
+                if worker and worker.is_told_to_stop:
+                    return
+                if worker and worker.pubsub_thread:  # RQ stops it only after a last write
+                    worker.pubsub_thread.stop()
+            self._redis.connection_pool.disconnect(inuse_connections=False)  # they may lead to a former master
             time.sleep(_IDLE_SECONDS)
 
     def _is_done(self) -> bool:

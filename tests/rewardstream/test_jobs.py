@@ -1,0 +1,36 @@
+"""The queue of offline jobs, when Redis or a job changes at an awkward moment."""
+
+import pytest
+from rq.job import Job, JobStatus
+
+from rewardstream.offline.jobs import EVAL, Jobs
+from rewardstream.session import config_of
+from tests.support.processes import RedisServer, wait_for
+
+
+def test_a_job_that_ends_while_it_is_read_is_not_finished_without_a_result(redis_server, run_name, monkeypatch):
+    jobs = Jobs(config_of({"run": run_name, "redis": {"url": redis_server.url}}))
+    job_id, get_status = jobs.add(EVAL, 1), Job.get_status
+
+    def and_then_it_ends(job, refresh=True):
+        status = get_status(job, refresh)
+        redis_server.client.hset(job.key, "status", JobStatus.FINISHED.value)
+        return status
+
+    monkeypatch.setattr(Job, "get_status", and_then_it_ends)
+    assert jobs.describe(job_id)["status"] == "queued"
+
+
+@pytest.mark.slow
+def test_a_job_worker_waits_while_writes_are_refused_and_obeys_sigterm_without_redis(commands, tmp_path):
+    with RedisServer(tmp_path, "redis") as server:
+        client = server.client
+        (tmp_path / "config.yaml").write_text(f"{{rewards: {{exact: exact}}, redis: {{url: '{server.url}'}}}}")
+        client.config_set("maxmemory", 1)
+        worker = commands.start("jobs", "work", "config.yaml")
+        wait_for(lambda: "errorstat_OOM" in client.info("errorstats"))
+        client.config_set("maxmemory", 0)
+        wait_for(lambda: worker.poll() is not None or client.info("clients")["blocked_clients"])
+        assert worker.poll() is None, worker.log.read_text()
+    worker.terminate()
+    assert worker.wait(20) == 0
