@@ -19,7 +19,7 @@ from infra.errors import InputError, RunError, Unavailable
 from infra.messages.sample import Sample, essentials
 from infra.messages.tokens import Tokens
 from infra.messages.types import Row, Ticket, Trajectory
-from infra.messages.values import MAX_BYTES, TOO_DEEP, TOO_LARGE, is_too_deep, pack, unpack
+from infra.messages.values import MAX_CONTENT_BYTES, TOO_DEEP, TOO_LARGE, is_too_deep, pack, unpack
 from infra.models.chat import PromptEncoder
 from infra.settings.agents import agent_of
 from infra.settings.config import Config
@@ -27,8 +27,6 @@ from infra.streams.broker import Broker
 from infra.usercode import describe
 
 Generate = Callable[[Request], Awaitable[Completion]]
-
-_ENVELOPE_BYTES = 256
 
 
 class Rollouts:
@@ -100,7 +98,7 @@ def _trajectory(ticket: Ticket, chat: Conversation, returned: Any) -> Trajectory
         stop_reason=returned if isinstance(returned, str) and returned else chat._last.stop_reason,
         step=ticket.step,
     )
-    if len(pack(essentials(sample))) > MAX_BYTES - _ENVELOPE_BYTES:
+    if len(pack(essentials(sample))) > MAX_CONTENT_BYTES:
         raise ValueError(f"the conversation with its evidence {TOO_LARGE}")
     tokens = Tokens(np.array(transcript.ids, "<i4"), np.array(transcript.mask), np.array(transcript.log_probs, "<f4"))
     return Trajectory(ticket=replace(ticket, policy_version=min(episode.versions)), sample=sample, tokens=tokens.pack())

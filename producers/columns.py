@@ -6,9 +6,7 @@ from typing import Any
 
 from infra.errors import InputError
 from infra.messages.sample import Chat
-from infra.messages.values import MAX_BYTES, TOO_DEEP, TOO_LARGE, is_too_deep, pack
-
-_ENVELOPE_BYTES = 256  # what an entry adds to a row
+from infra.messages.values import MAX_CONTENT_BYTES, TOO_DEEP, TOO_LARGE, is_too_deep, pack
 
 
 def plain_name(name: str) -> str:
@@ -80,7 +78,7 @@ class Record:
             size = len(pack(values))
         except (TypeError, ValueError) as error:
             raise self.error(str(error)) from error
-        if size > MAX_BYTES - _ENVELOPE_BYTES:
+        if size > MAX_CONTENT_BYTES:
             raise InputError(f"{self.place} {TOO_LARGE}")
 
     def error(self, problem: str) -> InputError:

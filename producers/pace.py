@@ -25,7 +25,7 @@ class Pace:
             finished = {
                 name: sum(_count(g, b"entries-read") - g[b"pending"] for g in groups) for name, groups in pools.items()
             }
-            queued = {name for name, groups in pools.items() if any(_count(group, b"lag") for group in groups)}
+            queued = {name for name, groups in pools.items() if any(group.get(b"lag") != 0 for group in groups)}
             busy = queued | {name for name, groups in pools.items() if any(group[b"pending"] for group in groups)}
             all_advance = busy and all(finished[name] != before.get(name, finished[name]) for name in busy)
             if all_advance and (queued or not await self._broker.call("EXISTS", self._broker.keys.waiting)):

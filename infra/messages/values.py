@@ -8,6 +8,8 @@ from typing import Any
 import msgpack
 
 MAX_BYTES = 16 * 2**20
+MAX_CONTENT_BYTES = MAX_BYTES - 256
+"""Of a row or a sample, to which its entry adds a little."""
 MAX_DEPTH = 64
 TOO_LARGE = f"is larger than the limit of {MAX_BYTES // 2**20} MiB"
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"

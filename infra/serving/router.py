@@ -253,5 +253,5 @@ def _tokens_used(reply: Reply | None, estimate: int) -> int:
         return 0
     try:
         return int(json.loads(reply.body)["usage"]["total_tokens"])
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return estimate

@@ -49,13 +49,13 @@ class Address:
             raise InputError(_ADVICE) from None
 
     def connect(self, library: Any, **settings: Any) -> Any:
-        """A client of `redis` or `redis.asyncio`. The URL's query beats `settings`."""
-        options = settings | self.options
+        """A client of `redis` or `redis.asyncio`. `settings` beat the URL's query."""
+        options = self.options | settings
         try:
             if self.kind == "server":
-                client = library.Redis.from_url(self.url, **settings)
-                client.connection_pool.make_connection()  # only this checks the options in the URL
-                return client
+                pool = library.ConnectionPool(**library.connection.parse_url(self.url) | settings)
+                pool.make_connection()  # only this checks the options in the URL
+                return library.Redis.from_pool(pool)
             if self.kind == "cluster":
                 nodes = [library.cluster.ClusterNode(*host) for host in self.hosts]
                 return library.RedisCluster(startup_nodes=nodes, require_full_coverage=False, **options)

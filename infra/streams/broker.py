@@ -54,12 +54,14 @@ class Broker:
         """How often a connection has broken. The server may be another since, with less data."""
         self._groups: dict[tuple[str, str], None] = {}
         address = Address.parse(url)
+        self._timeout = float(address.options.get("socket_timeout", 30))
+        connections = address.options.get("max_connections") or _CONNECTIONS
         once = Retry(NoBackoff(), 0, _WORTH_A_NEW_CONNECTION)
         self._redis = address.connect(
-            redis.asyncio, protocol=2, socket_timeout=30, retry=once, max_connections=_CONNECTIONS
+            redis.asyncio, protocol=2, socket_timeout=None, retry=once, max_connections=connections
         )
         # A full pool raises a ConnectionError, which would pass for an outage.
-        self._free_connections = asyncio.Semaphore(address.options.get("max_connections") or _CONNECTIONS)
+        self._free_connections = asyncio.Semaphore(connections)
         self._sentinels = self._redis.connection_pool.sentinel_manager if address.kind == "sentinel" else None
         self._is_checked = False
         for command in list(self._redis.response_callbacks):
@@ -68,7 +70,6 @@ class Broker:
         self._is_cluster = address.kind == "cluster"
         self.address = str(address)
         """The server, without its password."""
-        self._longest_block = float(address.options.get("socket_timeout", 30)) / 2
 
     async def __aenter__(self) -> "Broker":
         return self
@@ -95,7 +96,7 @@ class Broker:
                     self._outage_logged = True
                     log.warning("waiting for Redis at %s: %s", self.address, error)
                 self.outage, self.last_outage = str(error), time.monotonic()
-                self.reconnects += not isinstance(error, exceptions.OutOfMemoryError | exceptions.MaxConnectionsError)
+                self.reconnects += not isinstance(error, exceptions.OutOfMemoryError)
                 await asyncio.sleep(delay)
                 delay = min(2 * delay, _LONGEST_DELAY)
             else:
@@ -138,19 +139,18 @@ class Broker:
         self._is_checked = True
 
     async def _send(self, command: Sequence[Any]) -> Any:
-        """redis-py writes under `asyncio.wait_for`, which before Python 3.12 can swallow a cancellation."""
-        task = asyncio.current_task()
-        assert task is not None
-        cancellations = task.cancelling()
+        """With a time-out of its own, redis-py starts a task for each write, and may swallow a cancellation."""
         try:
-            if not self._is_cluster:
-                return await self._redis.execute_command(*command)
-            # All of a run's keys are in one slot, so no command needs to be searched for its keys.
-            node = (await self._redis.initialize()).get_node_from_key(self.keys.state)
-            return await self._redis.execute_command(*command, target_nodes=node)
-        finally:
-            if task.cancelling() > cancellations:
-                raise asyncio.CancelledError
+            async with asyncio.timeout(self._timeout):
+                if not self._is_cluster:
+                    return await self._redis.execute_command(*command)
+                # All of a run's keys are in one slot, so no command needs to be searched for its keys.
+                node = (await self._redis.initialize()).get_node_from_key(self.keys.state)
+                return await self._redis.execute_command(*command, target_nodes=node)
+        except TimeoutError:
+            # The idle connections are most likely dead too, and each would cost another time-out.
+            await (self._redis.aclose() if self._is_cluster else self._redis.connection_pool.disconnect(False))
+            raise exceptions.TimeoutError(f"no answer in {self._timeout:g} s") from None
 
     async def script(self, name: str, keys: Sequence[str], args: Sequence[Any]) -> Any:
         """Run `lua/NAME.lua`."""
@@ -187,19 +187,17 @@ class Broker:
             return []
 
     async def backlog(self, stream: str, group: str) -> int:
-        """How many entries the group has not finished: those that it has not read, and those that it holds.
-
-        After a deletion Redis may not know, and then this is the stream's length.
-        """
-        for info in await self.groups_of(stream):
-            if info[b"name"] == group.encode():
-                lag = info.get(b"lag")
-                return int(await self.call("XLEN", stream) if lag is None else lag + info[b"pending"])
-        return 0
+        """How many entries the group has not finished: those that it has not read, and those that it holds."""
+        infos = [info for info in await self.groups_of(stream) if info[b"name"] == group.encode()]
+        if not infos:
+            return 0
+        # After a deletion, or a trim past the group, Redis gives no lag or too large a one.
+        length, lag = await self.call("XLEN", stream), infos[0].get(b"lag")
+        return int(length if lag is None else min(length, lag + infos[0][b"pending"]))
 
     def block(self, seconds: float) -> int:
         """The BLOCK argument for a wait of up to `seconds`, kept below the socket's time-out."""
-        return max(1, int(1000 * min(seconds, self._longest_block)))
+        return max(1, int(1000 * min(seconds, self._timeout / 2)))
 
 
 def is_outage(error: Exception) -> bool:

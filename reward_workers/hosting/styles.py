@@ -63,7 +63,7 @@ def style_of(function: Callable[..., Any], kwargs: Mapping[str, Any], facts: Run
     if next(iter(parameters.values())).kind is inspect.Parameter.VAR_POSITIONAL:
         raise InputError("it takes `*args`, which hides its style. If a decorator wraps it, use functools.wraps there")
     if next(iter(parameters)) == "samples":
-        scope: Any = getattr(function, "scope", "group")
+        scope: Any = getattr(function, "_scope", "group")
         return Style(lambda items: function([item.sample for item in items], **kwargs), True, scope)
     return Style(lambda items: function(items[0].sample, **kwargs))
 

@@ -15,7 +15,7 @@ _MOST_PADDING = 1.25  # a batch's tokens with padding, over those without
 
 
 class LocalModel:
-    scope = "sample"  # it takes many at once, but need not see a group together
+    _scope = "sample"  # it takes many at once, but need not see a group together
 
     def __init__(self, name: str, batch_tokens: int | None = None, dtype: str | None = None, **reading: Any) -> None:
         """The model stays on the CPU until `move`."""

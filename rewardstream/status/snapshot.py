@@ -112,6 +112,4 @@ async def _queue(broker: Broker, stream: str, group: str) -> tuple[int, int | No
     )
     if not first:
         return 0, None
-    # Redis cannot tell the lag after an entry was deleted or trimmed ahead of the group.
-    lag = await broker.call("XLEN", stream) if info.get(b"lag") is None else info[b"lag"]
-    return lag + info[b"pending"], int(first[0][0].partition(b"-")[0])
+    return await broker.backlog(stream, group), int(first[0][0].partition(b"-")[0])

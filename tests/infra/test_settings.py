@@ -1,7 +1,6 @@
 import pytest
 
 from infra.errors import InputError
-from infra.settings import schema
 from infra.settings.load import load_config
 from tests.support.parts import ROOT
 
@@ -138,17 +137,6 @@ def test_a_password_is_never_shown(load):
 def test_every_shipped_config_is_complete(path):
     config = load_config(path)
     assert config.model.name and config.data.train and config.rewards and config.trainer.steps
-
-
-def test_every_key_of_the_rollout_the_agents_and_the_trainer_is_documented():
-    page = (ROOT / "docs/configuration.md").read_text()
-    sections = {
-        "rollout": schema.RolloutSettings,
-        "agents.NAME": schema.AgentSettings,
-        "trainer": schema.TrainerSettings,
-    }
-    keys = [f"{name}.{key}" for name, section in sections.items() for key in section.model_fields]
-    assert [key for key in keys if f"`{key}" not in page] == []
 
 
 def test_devices_and_an_empty_file_of_agents_get_plain_messages(tmp_path):

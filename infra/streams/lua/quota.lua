@@ -18,6 +18,9 @@ if ARGV[1] == 'end' then
   requests, tokens = math.max(requests, now + ARGV[4]), tokens + ARGV[3]
 else
   redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
+  if redis.call('ZSCORE', KEYS[2], ARGV[2]) then
+    return 0 -- the call is repeated
+  end
   local wait = math.max(requests, tokens) - now
   if wait > 0 then
     return math.ceil(wait)
