@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support.parts import downloaded, missing
-from tests.support.processes import Commands, RedisServer
+from tests.support.parts import downloaded, missing, program
+from tests.support.processes import Commands, RedisCluster, RedisServer
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -61,7 +61,32 @@ def fakeredis_server():
     yield from _server("fakeredis")
 
 
-@pytest.fixture(params=["redis", "fakeredis"])
+@pytest.fixture(scope="session")
+def redis8_server():
+    yield from _server(os.environ.get("TEST_REDIS_8") or missing("the path of a Redis 8 server in TEST_REDIS_8"))
+
+
+@pytest.fixture(scope="session")
+def valkey_server():
+    yield from _server(os.environ.get("TEST_VALKEY") or missing("the path of a Valkey server in TEST_VALKEY"))
+
+
+@pytest.fixture(scope="session")
+def cluster_server(tmp_path_factory):
+    program("redis-server")
+    with RedisCluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
+_REAL_SERVERS = ["redis", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("redis8", "valkey", "cluster"))]
+
+
+@pytest.fixture(params=_REAL_SERVERS)
+def real_server(request):
+    return request.getfixturevalue(f"{request.param}_server")
+
+
+@pytest.fixture(params=[*_REAL_SERVERS, "fakeredis"])
 def any_server(request):
     return request.getfixturevalue(f"{request.param}_server")
 

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from infra.messages.sample import essentials
 from infra.messages.types import Progress, Prompt, Score, Ticket, Trajectory
-from infra.messages.values import MAX_BYTES, TOO_LARGE, pack, unpack, unpacker
+from infra.messages.values import MAX_BYTES, MAX_DEPTH, TOO_DEEP, TOO_LARGE, is_too_deep, pack, unpack, unpacker
 
 SCHEMA_VERSION = b"1"
 
@@ -21,6 +21,7 @@ _ADAPTERS: dict[type, TypeAdapter[Any]] = {
     kind: TypeAdapter(kind) for kind in (Ticket, Prompt, Trajectory, Score, Progress)
 }
 _BINARY = (b"body", b"tokens", b"members")
+_BODY_DEPTH = MAX_DEPTH + 4  # a body wraps a row in a few levels
 _ALWAYS_SHOWN = {"id", "kind", "policy_version"}
 _TICKET_DEFAULTS = [(f.name, None if f.name in _ALWAYS_SHOWN else f.default) for f in dataclasses.fields(Ticket)]
 
@@ -86,9 +87,9 @@ def as_member(group: Ticket, trajectory: Trajectory) -> dict[bytes, bytes]:
 
 def decode_members(fields: Fields) -> list[Trajectory]:
     """Raises BadEntry."""
-    size, members = decode(Ticket, fields).size, unpacker(max_buffer_size=0)
+    size = decode(Ticket, fields).size
     try:
-        members.feed(fields[b"members"])
+        (members := unpacker(max_buffer_size=len(fields[b"members"]) + 1)).feed(fields[b"members"])
         trajectories = [decode(Trajectory, member) for member in members]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise BadEntry(f"the group's members cannot be read: {error!r:.200}") from error
@@ -111,8 +112,12 @@ def _validate(kind: type[M], fields: Fields) -> M:
     try:
         values: dict[str, Any] = {k.decode(): v.decode() for k, v in fields.items() if k not in _BINARY}
         if kind not in (Ticket, Progress):
-            values = {**unpack(fields[b"body"]), **values, "ticket": values, "tokens": fields.get(b"tokens", b"")}
+            if is_too_deep(body := unpack(fields[b"body"]), _BODY_DEPTH):
+                raise BadEntry(f"the entry {TOO_DEEP}")
+            values = {**body, **values, "ticket": values, "tokens": fields.get(b"tokens", b"")}
         message: M = _ADAPTERS[kind].validate_python(values)
+    except BadEntry:
+        raise
     except ValidationError as error:
         first = error.errors()[0]
         raise BadEntry(f"the entry's {'.'.join(map(str, first['loc'])) or 'content'}: {first['msg']}") from error

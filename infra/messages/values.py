@@ -14,6 +14,7 @@ MAX_DEPTH = 64
 TOO_LARGE = f"is larger than the limit of {MAX_BYTES // 2**20} MiB"
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 
+_CONTAINERS = (dict, list, tuple)
 _BIG_INTEGER = 1  # a msgpack extension type: decimal digits
 
 
@@ -31,15 +32,19 @@ def unpacker(**options: Any) -> msgpack.Unpacker:
     return msgpack.Unpacker(**_READING, **options)
 
 
-def is_too_deep(value: Any) -> bool:
+def is_too_deep(value: Any, limit: int = MAX_DEPTH) -> bool:
     """A value that contains itself is. Each container counts once on a level, or it would multiply."""
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
-        if not containers:
+    level = {0: value} if isinstance(value, _CONTAINERS) else {}
+    for _ in range(limit):
+        if not level:
             return False
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
-    return True
+        level = {
+            id(child): child
+            for item in level.values()
+            for child in (item.values() if isinstance(item, dict) else item)
+            if isinstance(child, _CONTAINERS)
+        }
+    return bool(level)
 
 
 def _substitute(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """A master and a replica with append-only files, each behind a relay, and the Sentinel that watches them."""
 
-import contextlib
 import os
 import shutil
 import time
@@ -10,18 +9,13 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tests.chaos.network import Relay
-from tests.support.processes import free_port, wait_for
+from tests.support.processes import answers, free_port, wait_for
 
 _NEVER = 600_000  # ms after which the Sentinel takes the master for dead, outside a failover
 
 
 def _client(port):
     return redis.Redis("127.0.0.1", port, protocol=2, retry=Retry(NoBackoff(), 0))
-
-
-def _answers(client):
-    with contextlib.suppress(redis.RedisError):
-        return client.ping()
 
 
 class Node:
@@ -36,7 +30,7 @@ class Node:
         lines += [f"replica-announce-port {self.relay.port}", *([f"replicaof 127.0.0.1 {master}"] if master else [])]
         (self.folder / "redis.conf").write_text("\n".join(lines))
         self._process = self._commands.start(self.folder / "redis.conf")
-        wait_for(lambda: _answers(self.client))
+        wait_for(lambda: answers(self.client))
 
     def kill(self):
         self._process.kill()
@@ -59,7 +53,7 @@ class Servers:
         (folder / "sentinel.conf").write_text("\n".join([*lines, "sentinel failover-timeout main 2000"]))
         commands.start(folder / "sentinel.conf", "--sentinel")
         self._sentinel = _client(port)
-        wait_for(lambda: _answers(self._sentinel) and self._sentinel.sentinel_slaves("main"))
+        wait_for(lambda: answers(self._sentinel) and self._sentinel.sentinel_slaves("main"))
         self.url = f"redis+sentinel://127.0.0.1:{port}/main?socket_timeout=2"
         self.losses = []
         """The Unix times at which writes were lost."""

@@ -1,11 +1,13 @@
 import datetime
+from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infra.messages.codec import BadEntry, decode, encode, salvage_ticket
+from infra.messages.codec import BadEntry, as_member, decode, decode_members, encode, salvage_ticket
 from infra.messages.sample import Sample
 from infra.messages.tokens import Tokens
 from infra.messages.types import Progress, Prompt, Row, Score, Ticket, Trajectory
@@ -71,6 +73,7 @@ def test_an_entry_of_schema_version_1_stays_readable():
         ({b"body": b"\xc1"}, "msgpack"),
         ({b"body": pack([1])}, "msgpack map"),
         ({b"body": pack({"sample": {"response": 5}})}, "sample.response"),
+        ({b"body": b"\x81\xa6sample\x81\xacground_truth" + b"\x91" * 900 + b"\x00"}, "64 levels"),
         ({b"body": b"x" * (MAX_BYTES + 1)}, "16 MiB"),
     ],
 )
@@ -81,10 +84,42 @@ def test_a_bad_entry_names_its_cause_and_keeps_its_ticket(change, cause):
     assert salvage_ticket(fields) == TICKET
 
 
-@given(st.dictionaries(st.sampled_from([b"id", b"kind", b"size", b"body", b"reward"]), st.binary(max_size=30)))
-def test_rubbish_raises_nothing_but_bad_entry(rubbish):
-    with pytest.raises(BadEntry):
-        decode(Score, {b"v": b"1"} | rubbish)
+MEMBER = replace(TICKET, index=0, size=1)
+TRAJECTORY = Trajectory(ticket=MEMBER, sample=Sample(response="a"), tokens=Tokens.single_turn([1], [2], [-1]).pack())
+SOUND = [
+    (partial(decode, Prompt), encode(Prompt(ticket=TICKET, row=Row(prompt="a", extra={"k": [1]})))),
+    (partial(decode, Trajectory), encode(TRAJECTORY)),
+    (partial(decode, Score), encode(Score(ticket=TICKET, pool="p", status="scored", reward=1, metrics={"k": 1}))),
+    (partial(decode, Progress), encode(Progress(policy_version=1))),
+    (decode_members, as_member(MEMBER, TRAJECTORY)),
+]
+KEYS = st.sampled_from(["sample", "row", "prompt", "messages", "role", "content", "extra", "rewards", "ticket", 1])
+BODIES = st.recursive(VALUES, lambda inner: st.dictionaries(KEYS, inner) | st.lists(inner), max_leaves=6).map(pack)
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(SOUND), st.data())
+def test_a_damaged_entry_is_refused_or_can_be_sent_on(sound, data):
+    read, fields = sound
+    name = data.draw(st.sampled_from([*fields, b"deadline", b"ticket", b"sample", b"\xff"]))
+    old = fields.get(name, b"")
+    at = data.draw(st.integers(0, len(old)))
+    spliced = st.binary(max_size=6).map(lambda new: old[:at] + new + old[at + len(new) :])
+    value = data.draw(st.sampled_from([None, old[:at], b"-1", b"nan", b"9" * 5000]) | spliced | BODIES)
+    damaged = {key: kept for key, kept in (fields | {name: value}).items() if kept is not None}
+    try:
+        found = read(damaged)
+    except BadEntry as error:
+        assert str(error).startswith("the ") and len(str(error)) < 400
+        assert isinstance(salvage_ticket(damaged), Ticket | None)
+    else:
+        for message in found if isinstance(found, list) else [found]:
+            assert encode(decode(type(message), encode(message))) == encode(message)
+
+
+def test_a_header_that_promises_billions_of_members_is_refused():
+    with pytest.raises(BadEntry, match="members"):
+        decode_members(as_member(MEMBER, TRAJECTORY) | {b"members": b"\xdd\x7f\xff\xff\xff"})
 
 
 @pytest.mark.parametrize("reward", [b"nan", b"inf"])

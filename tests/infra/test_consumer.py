@@ -1,4 +1,4 @@
-"""The stream operations, on a real Redis and on the fakeredis that stands in for one."""
+"""The stream operations, on every kind of server."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -119,25 +119,25 @@ async def test_a_stream_is_trimmed_only_behind_every_group(any_server, run_name)
         assert any_server.client.xlen(broker.keys.prompts) <= 100
 
 
-async def test_a_pending_entry_that_is_deleted_by_hand_is_reported(redis_server, run_name):
-    async with stream_of(redis_server, run_name, 2) as broker:
+async def test_a_pending_entry_that_is_deleted_by_hand_is_reported(real_server, run_name):
+    async with stream_of(real_server, run_name, 2) as broker:
         deleted, kept = await consumer(broker).read(2, 1)
         await broker.call("XDEL", broker.keys.prompts, deleted.id)
         await asyncio.sleep(LEASE)
         assert [entry.id for entry in (await consumer(broker).reclaim(5))[0]] == [kept.id]
-        [(_, report)] = redis_server.client.xrange(broker.keys.dead)
+        [(_, report)] = real_server.client.xrange(broker.keys.dead)
         assert report[b"dead_entry"] == deleted.id
 
 
-async def test_only_consumers_that_hold_nothing_are_forgotten(redis_server, run_name):
-    async with stream_of(redis_server, run_name, 3) as broker:
+async def test_only_consumers_that_hold_nothing_are_forgotten(real_server, run_name):
+    async with stream_of(real_server, run_name, 3) as broker:
         holder, done, living = consumer(broker), consumer(broker), consumer(broker)
         await holder.read(2, 1)
         [entry] = await done.read(1, 1)
         await broker.call("XACK", done.stream, "g", entry.id)
         await asyncio.sleep(2.2 * LEASE)
         await living.reclaim(1)
-        names = {info["name"].decode() for info in redis_server.client.xinfo_consumers(done.stream, "g")}
+        names = {info["name"].decode() for info in real_server.client.xinfo_consumers(done.stream, "g")}
         assert names == {holder.name, living.name}
 
 

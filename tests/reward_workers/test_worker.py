@@ -290,3 +290,22 @@ def test_a_worker_that_idles_beyond_its_socket_timeout_stays_quiet_and_ready(red
         assert pool.rewards() == [1]
         assert seconds_of(pool.keys.scores) - seconds_of(pool.keys.trajectories) < 1
     assert [worker.log.read_text() for worker in workers.values()] == logs
+
+
+@pytest.mark.slow
+def test_a_worker_that_was_frozen_past_the_time_out_blames_no_sample(pool):
+    code = """
+        import os, signal, time
+
+        def freeze(sample):
+            os.kill(os.getppid(), signal.SIGSTOP)
+            time.sleep(0.1)
+            return 1
+    """
+    write_code(pool.commands.folder / "freeze.py", code)
+    pool.push("a")
+    worker = psutil.Process(pool.start("rewards.length.use=freeze.py:freeze", "rewards.length.timeout=1").pid)
+    wait_for(lambda: worker.status() == psutil.STATUS_STOPPED)
+    time.sleep(2.5)
+    worker.resume()
+    assert pool.rewards() == [1]

@@ -26,20 +26,26 @@ async def eventually(condition, seconds=20):
     return await asyncio.to_thread(wait_for, condition, seconds)
 
 
+def answers(client):
+    with contextlib.suppress(redis.RedisError):
+        return client.ping()
+
+
 class RedisServer:
     def __init__(self, folder, kind):
+        """`kind` is "redis", "fakeredis", or the path of another server program."""
         self.socket = folder / "socket"
         self.url = f"unix://{self.socket}"
         self.client = redis.Redis.from_url(self.url, protocol=2)
+        options = ["--port", "0", "--dir", folder, "--appendonly", "yes", "--unixsocket"]
         self._command = {
-            "redis": ["redis-server", "--port", "0", "--dir", folder, "--appendonly", "yes", "--unixsocket"],
+            "redis": ["redis-server", *options],
             "fakeredis": [sys.executable, "-m", "rewardstream.launcher.fake_server"],
-        }[kind]
+        }.get(kind, [kind, *options])
 
     def __enter__(self):
         self._process = subprocess.Popen([*self._command, self.socket], stdout=subprocess.DEVNULL)
-        wait_for(self.socket.exists)
-        wait_for(self.client.ping)
+        wait_for(lambda: answers(self.client))
         return self
 
     def __exit__(self, *_):
@@ -49,6 +55,31 @@ class RedisServer:
 
     def pending(self, stream, group):
         return self.client.xpending(stream, group)["pending"]
+
+
+class RedisCluster(RedisServer):
+    """Two masters with half of the slots each."""
+
+    def __init__(self, folder):
+        self._commands = Commands(folder, "redis-server")
+
+    def __enter__(self):
+        nodes = []
+        for slots in ((0, 8191), (8192, 16383)):
+            port, bus = free_port(), free_port()
+            options = {"bind": "127.0.0.1", "port": port, "cluster-port": bus, "cluster-config-file": f"{port}.conf"}
+            words = (word for name, value in options.items() for word in (f"--{name}", value))
+            self._commands.start("--cluster-enabled", "yes", "--save", "", *words)
+            nodes.append(node := redis.Redis("127.0.0.1", port, protocol=2))
+            wait_for(lambda: answers(nodes[-1]))
+            node.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+        nodes[0].execute_command("CLUSTER", "MEET", "127.0.0.1", port, bus)
+        wait_for(lambda: all(b"cluster_state:ok" in node.execute_command("CLUSTER", "INFO") for node in nodes))
+        self.url, self.client = f"redis+cluster://127.0.0.1:{port}", redis.RedisCluster("127.0.0.1", port, protocol=2)
+        return self
+
+    def __exit__(self, *_):
+        self._commands.__exit__()
 
 
 class Commands:

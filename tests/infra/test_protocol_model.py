@@ -1,0 +1,152 @@
+"""The stream protocol against a model of it: publish, claim, renew, expire, finish, hand back and trim in any order."""
+
+import asyncio
+import secrets
+from dataclasses import dataclass, field
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from infra.streams.broker import Broker
+from infra.streams.consumer import SHARED_DELIVERIES, Consumer, Output
+
+LEASE = 1000  # nothing expires by itself
+GROUPS = ("pool:a", "pool:a", "pool:a", "trainer", "shadow:s")
+WORKERS, COUNTS = st.integers(0, len(GROUPS) - 1), st.integers(1, 4)
+PARTS = 2  # of each entry in the pool's group
+
+
+@dataclass
+class Pending:
+    owner: str
+    deliveries: int = 1
+    expired: bool = False
+    published: set = field(default_factory=set)
+
+
+class Protocol(RuleBasedStateMachine):
+    def __init__(self, server, trims_exactly):
+        super().__init__()
+        self.runner, self.client, self.trims_exactly = asyncio.Runner(), server.client, trims_exactly
+        self.broker = Broker(server.url, secrets.token_hex(4), LEASE)
+        self.stream = self.broker.keys.prompts
+        self.runner.run(self.broker.create_groups((self.stream, group) for group in GROUPS))
+        self.workers = [Consumer(self.broker, self.stream, group) for group in GROUPS]
+        self.ids, self.results = [], []
+        self.last_read, self.pending = dict.fromkeys(GROUPS, -1), {group: {} for group in GROUPS}
+
+    def teardown(self):
+        self.runner.run(self.broker.__aexit__())
+        self.runner.close()
+
+    @initialize()
+    def begin(self):
+        self.publish(4)
+
+    @rule(count=COUNTS)
+    def publish(self, count):
+        """An entry this large is a block of its own, which Redis can trim."""
+        self.ids += [self.client.xadd(self.stream, {"filler": bytes(4100)}) for _ in range(count)]
+
+    @rule(who=WORKERS, count=COUNTS)
+    def read(self, who, count):
+        worker, stored = self.workers[who], self.stored()
+        unread = self.ids[self.last_read[worker.group] + 1 :]
+        expected = [entry_id for entry_id in unread if entry_id in stored or not self.is_shadow(worker.group)][:count]
+        if expected:
+            assert [entry.id for entry in self.runner.run(worker.read(count, 0.001))] == expected
+            self.last_read[worker.group] = self.ids.index(expected[-1])
+            self.pending[worker.group] |= {entry_id: Pending(worker.name) for entry_id in expected}
+
+    @rule(who=WORKERS)
+    def expire(self, who):
+        group, stored = GROUPS[who], self.stored()
+        for entry_id, pending in self.pending[group].items():
+            if entry_id in stored:
+                aged = {"idle": 1000 * LEASE, "retrycount": pending.deliveries, "justid": True}
+                self.client.xclaim(self.stream, group, pending.owner, 0, [entry_id], **aged)
+                pending.expired = True
+
+    @rule(who=WORKERS)
+    def renew(self, who):
+        worker, stored = self.workers[who], self.stored()
+        self.runner.run(self.broker.script("renew", [self.stream], [worker.group, worker.name, *worker.held]))
+        for entry_id, pending in self.pending[worker.group].items():
+            pending.expired &= not (pending.owner == worker.name and entry_id in worker.held and entry_id in stored)
+
+    @rule(who=WORKERS, count=COUNTS)
+    def reclaim(self, who, count):
+        worker, expected = self.workers[who], []
+        if self.is_shadow(worker.group):
+            return
+        expired = [pair for pair in self.pending[worker.group].items() if pair[1].expired]
+        for entry_id, pending in expired[: count + len(worker.held)]:
+            alone = pending.deliveries >= SHARED_DELIVERIES
+            if entry_id in worker.held or (alone and (worker.held or expected)):
+                continue
+            pending.owner, pending.deliveries, pending.expired = worker.name, pending.deliveries + 1, False
+            expected.append((entry_id, pending.deliveries, pending.published))
+            if alone or len(expected) == count:
+                break
+        taken, _ = self.runner.run(worker.reclaim(count))
+        assert [(entry.id, entry.deliveries, entry.published) for entry in taken] == expected
+
+    @rule(
+        who=WORKERS, choices=st.lists(st.tuples(st.integers(0, 9), st.integers(0, PARTS - 1)), min_size=1, max_size=6)
+    )
+    def finish(self, who, choices):
+        """The worker may have lost the entry since, and may repeat itself."""
+        worker, pendings = self.workers[who], self.pending[GROUPS[who]]
+        held, parts, before = list(worker.held), PARTS if worker.group == "pool:a" else 0, len(pendings)
+        for place, part in choices if held else ():
+            entry_id = held[place % len(held)]
+            result = f"{worker.name} {entry_id} {part}".encode()
+            worker.finish(entry_id, [Output(self.broker.keys.scores, {b"r": result}, part if parts else -1)], parts)
+            if (pending := pendings.get(entry_id)) and part not in pending.published:
+                self.results.append(result)
+                pending.published.add(part)
+                if len(pending.published) >= parts:
+                    del pendings[entry_id]
+        self.runner.run(worker._flush())
+        if len(pendings) < before and self.trims_exactly:
+            assert self.stored() == self.ids[self.oldest_kept() :]
+
+    @rule(who=WORKERS, dies=st.booleans())
+    def leave(self, who, dies):
+        worker = self.workers[who]
+        if not dies and not self.is_shadow(worker.group):
+            self.runner.run(worker.close())
+            for pending in (p for p in self.pending[worker.group].values() if p.owner == worker.name):
+                pending.deliveries, pending.expired = max(0, pending.deliveries - 1), True
+        self.workers[who] = Consumer(self.broker, self.stream, worker.group)
+
+    @invariant()
+    def redis_agrees(self):
+        assert [fields[b"r"] for _, fields in self.client.xrange(self.broker.keys.scores)] == self.results
+        assert set(self.ids[self.oldest_kept() :]) <= set(self.stored())
+        for group, pendings in self.pending.items():
+            found = self.client.xpending_range(self.stream, group, "-", "+", 1000)
+            assert [(p["message_id"], p["consumer"].decode(), p["times_delivered"]) for p in found] == [
+                (entry_id, pending.owner, pending.deliveries) for entry_id, pending in pendings.items()
+            ]
+        half_done = {entry_id for entry_id, pending in self.pending["pool:a"].items() if pending.published}
+        assert set(self.client.hkeys(self.broker.keys.parts(self.stream))) == half_done
+
+    def oldest_kept(self):
+        """A group keeps its oldest pending entry, or else the last that it has read."""
+        groups = (group for group in GROUPS if not self.is_shadow(group))
+        return max(0, min(min([*map(self.ids.index, self.pending[g]), self.last_read[g]]) for g in groups))
+
+    def stored(self):
+        return [entry_id for entry_id, _ in self.client.xrange(self.stream)]
+
+    @staticmethod
+    def is_shadow(group):
+        return group.startswith("shadow:")
+
+
+def test_redis_and_the_model_agree_after_every_operation(any_server, request):
+    is_real = "fakeredis" not in request.node.name
+    chosen = settings(max_examples=25 if is_real else 8, stateful_step_count=80)
+    run_state_machine_as_test(lambda: Protocol(any_server, trims_exactly=is_real), settings=chosen)
