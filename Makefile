@@ -25,6 +25,9 @@ test-slow: $(READY)
 chaos: $(READY)
 	$(BIN)/pytest -m chaos -s
 
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ONLY)
+
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
 

@@ -1,52 +1,76 @@
-"""Run the quickstart on several seeds, and report what it learnt, its time and its memory.
+"""The quickstart on several seeds, beside TRL's `GRPOTrainer` at the same batch."""
 
-python benchmarks/quickstart.py [SEED...]
-"""
-
-import contextlib
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import psutil
+from benchmarks.report import COMMAND, REPEATS, memory_of, number, peer_command, row
+from benchmarks.workload import MODEL
 
-COMMAND = [sys.executable, "-P", "-m", "rewardstream"]
-FLOOR_COPIES = 5  # the sampler's weights; the trainer's weights, gradients and two moments of AdamW
-
-
-def memory_of(process: psutil.Process) -> int:
-    """Proportional set sizes, so that a page which processes share counts once. Needs Linux."""
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        for member in (process, *process.children(recursive=True)):
-            total += member.memory_full_info().pss
-    return total
+TRL_STEPS = 3  # its steps all cost the same, and the first is left out
 
 
-def measure(seed: str) -> str:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+def watched(command: Sequence[Any], log: Path) -> tuple[float, float]:
+    """Run it, and return its seconds and its peak memory, which is read twice a second."""
+    began, peak = time.monotonic(), 0.0
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+        while process.poll() is None:
+            peak = max(peak, memory_of([process.pid]))
+            time.sleep(0.5)
+    if process.returncode:
+        sys.exit(log.read_text())
+    return time.monotonic() - began, peak
+
+
+def run(folder: Path, *overrides: str) -> tuple[list[dict[str, Any]], float, float]:
+    """A project's metrics, seconds and peak memory."""
+    if not (folder / "config.yaml").exists():
         subprocess.run([*COMMAND, "init", folder], check=True, capture_output=True)
-        began, peak = time.monotonic(), 0
-        with (folder / "log").open("w") as log:
-            run = psutil.Popen([*COMMAND, "run", folder / "config.yaml", f"seed={seed}"], stdout=log, stderr=log)
-            while run.poll() is None:
-                peak = max(peak, memory_of(run))
-                time.sleep(2)
-        seconds = time.monotonic() - began
-        if run.returncode:
-            sys.exit((folder / "log").read_text())
-        output = folder / "runs/quickstart"
-        lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-        floor = FLOOR_COPIES * (output / "final/model.safetensors").stat().st_size
-    before, after = (line["eval/correct"] for line in lines if "eval/correct" in line)
-    return f"| {seed} | {before:.3f} → {after:.3f} | {seconds:.0f} | {peak / 1e9:.1f} GB | {peak / floor:.1f} |"
+    seconds, peak = watched([*COMMAND, "run", "--fresh", folder / "config.yaml", *overrides], folder / "log")
+    return [json.loads(line) for line in (folder / "runs/quickstart/metrics.jsonl").open()], seconds, peak
 
 
-if __name__ == "__main__":
-    print("| Seed | eval/correct | Seconds | Peak memory | Memory / floor |\n| --- | --- | --- | --- | --- |")
-    for seed in sys.argv[1:] or ["0", "1", "2"]:
-        print(measure(seed), flush=True)
+def reached(steps: list[dict[str, Any]], seconds: float, first_evaluation_end: float) -> str:
+    """When the share of right samples, over three steps, first reaches 0.9."""
+    for last in range(3, len(steps) + 1):
+        if statistics.mean(line["reward/correct"] for line in steps[last - 3 : last]) >= 0.9:
+            return f"step {last}, after {number(first_evaluation_end + sum(s['time/step'] for s in steps[:last]))} s"
+    return f"not in {number(seconds)} s"
+
+
+def main() -> None:
+    command, found = peer_command("TEST_TRL"), defaultdict(list)
+    for seed in range(REPEATS):
+        with tempfile.TemporaryDirectory() as name:
+            began = time.time()
+            lines, seconds, peak = run(folder := Path(name), f"seed={seed}")
+            steps = [line for line in lines if "time/step" in line]
+            before, after = (line["eval/correct"] for line in lines if "eval/correct" in line)
+            start = (folder / "runs/quickstart/evaluations/000000.jsonl").stat().st_mtime - began
+            print(
+                f"Seed {seed}: eval/correct {before:.3f} → {after:.3f} in {seconds:.0f} s. "
+                f"reward/correct is 0.9 at {reached(steps, seconds, start)}: {[s['reward/correct'] for s in steps]}",
+                file=sys.stderr,
+            )
+            found["all"].append(statistics.mean(line["time/step"] for line in steps))
+            found["early"].append(statistics.mean(line["time/step"] for line in steps[1:10]))
+            found["memory"].append(peak)
+            if command:
+                script = Path(__file__).parent / "peers/on_trl.py"
+                found["trl memory"].append(
+                    watched([*command, script, MODEL, folder, str(TRL_STEPS)], folder / "log")[1]
+                )
+                found["trl"].append(json.loads((folder / "log").read_text().rpartition("RESULT")[2].splitlines()[0]))
+    for work, key, other in (
+        ("Quickstart, s a step", "all", "trl"),
+        ("The same in steps 2 to 10, when most groups have signal", "early", "trl"),
+        ("Quickstart, peak MB", "memory", "trl memory"),
+    ):
+        row(work, found[key], "TRL" if command else "TRL (not run)", found[other] or [float("nan")] * REPEATS)

@@ -1,16 +1,14 @@
-"""The trainer's forward and backward pass, beside plain transformers on the same batch.
-
-python benchmarks/trainer_step.py
-"""
+"""The trainer's forward and backward pass, beside plain transformers on the same batch."""
 
 import random
-import statistics
 import time
 from collections.abc import Callable
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.report import REPEATS, row
+from benchmarks.workload import MODEL
 from infra.messages.tokens import Tokens
 from infra.models.loading import CPU, best_device, compute_dtype, load_model
 from infra.settings.schema import RolloutSettings, TrainerSettings
@@ -20,9 +18,7 @@ from trainer.learner import Learner, Objective
 from trainer.policy import Policy
 from trainer.ranks import Ranks
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = [(4, 50, 6), (1, 256, 128)]  # groups of 8, prompt tokens, response tokens
-REPEATS = 3
 SETTINGS = TrainerSettings(steps=1)
 
 
@@ -65,14 +61,11 @@ def seconds(step: Callable[[Learner, Batch], object], learner: Learner, batch: B
     return elapsed
 
 
-if __name__ == "__main__":
+def main() -> None:
     learner = Learner(Policy(load_model(MODEL, CPU, torch.float32), RolloutSettings(), 4096).to(best_device()), Ranks())
     our_backward(learner, make_batch(1, 8, 2))
-    print("| Batch | Ours | Times as fast as plain (range) |\n| --- | --- | --- |")
     for shape in SHAPES:
         batch = make_batch(*shape)
         pairs = [[seconds(step, learner, batch) for step in (our_backward, plain_backward)] for _ in range(REPEATS)]
-        ratios = sorted(plain / ours for ours, plain in pairs)
-        label = "{} x 8 samples, {} + {} tokens".format(*shape)
-        spread = f"{statistics.median(ratios):.1f} ({ratios[0]:.1f} to {ratios[-1]:.1f})"
-        print(f"| {label} | {statistics.median(ours for ours, _ in pairs):.1f} s | {spread} |", flush=True)
+        ours, plain = zip(*pairs, strict=True)
+        row("The trainer's pass on {} x 8 samples of {} + {} tokens, s".format(*shape), ours, "transformers", plain)

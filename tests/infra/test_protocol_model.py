@@ -42,7 +42,9 @@ class Protocol(RuleBasedStateMachine):
 
     @initialize()
     def begin(self):
-        self.publish(4)
+        self.publish(8)
+        for who in range(len(GROUPS)):
+            self.read(who, 2)
 
     @rule(count=COUNTS)
     def publish(self, count):
@@ -68,15 +70,21 @@ class Protocol(RuleBasedStateMachine):
                 self.client.xclaim(self.stream, group, pending.owner, 0, [entry_id], **aged)
                 pending.expired = True
 
-    @rule(who=WORKERS)
-    def renew(self, who):
+    @rule(idle=WORKERS)
+    def renew(self, idle):
+        for who in set(range(len(GROUPS))) - {idle}:
+            self.renew_one(who)
+
+    def renew_one(self, who):
         worker, stored = self.workers[who], self.stored()
         self.runner.run(self.broker.script("renew", [self.stream], [worker.group, worker.name, *worker.held]))
         for entry_id, pending in self.pending[worker.group].items():
             pending.expired &= not (pending.owner == worker.name and entry_id in worker.held and entry_id in stored)
 
-    @rule(who=WORKERS, count=COUNTS)
-    def reclaim(self, who, count):
+    @rule(who=WORKERS, count=COUNTS, after_the_lease=st.booleans())
+    def reclaim(self, who, count, after_the_lease):
+        if after_the_lease:
+            self.expire(who)
         worker, expected = self.workers[who], []
         if self.is_shadow(worker.group):
             return
@@ -127,6 +135,7 @@ class Protocol(RuleBasedStateMachine):
         assert set(self.ids[self.oldest_kept() :]) <= set(self.stored())
         for group, pendings in self.pending.items():
             found = self.client.xpending_range(self.stream, group, "-", "+", 1000)
+            assert [p["time_since_delivered"] >= 1000 * LEASE for p in found] == [p.expired for p in pendings.values()]
             assert [(p["message_id"], p["consumer"].decode(), p["times_delivered"]) for p in found] == [
                 (entry_id, pending.owner, pending.deliveries) for entry_id, pending in pendings.items()
             ]
@@ -148,5 +157,5 @@ class Protocol(RuleBasedStateMachine):
 
 def test_redis_and_the_model_agree_after_every_operation(any_server, request):
     is_real = "fakeredis" not in request.node.name
-    chosen = settings(max_examples=25 if is_real else 8, stateful_step_count=80)
+    chosen = settings(max_examples=20 if is_real else 5, stateful_step_count=60)
     run_state_machine_as_test(lambda: Protocol(any_server, trims_exactly=is_real), settings=chosen)

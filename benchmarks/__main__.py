@@ -1,0 +1,14 @@
+"""python -m benchmarks [NAME...]"""
+
+import importlib
+import sys
+
+from benchmarks.report import HEADER
+
+NAMES = ("scoring", "scaling", "reward_model", "quickstart", "overlap", "trainer_step", "memory")
+
+if unknown := set(sys.argv[1:]).difference(NAMES):
+    sys.exit(f"there is no benchmark {min(unknown)!r}. They are {', '.join(NAMES)}")
+print(HEADER)
+for name in sys.argv[1:] or NAMES:
+    importlib.import_module(f"benchmarks.{name}").main()

@@ -1,0 +1,33 @@
+"""Training with a judge that takes as long as the rest of a step: with staleness, and without."""
+
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks.quickstart import run
+from benchmarks.report import REPEATS, row
+from benchmarks.streams import REWARDS
+
+WARM_UP, STEPS = 3, 6
+
+
+def step_seconds(folder: Path, judge_seconds: float, staleness: int) -> float:
+    """The quickstart's model, on two groups a step. Without staleness, the roles take whole batches in turn."""
+    judge = {"use": f"{REWARDS}:slow_judge", "kwargs": {"seconds": judge_seconds}}
+    overrides = [f"rewards.format={json.dumps(judge)}", f"trainer.max_staleness={staleness}", "data.eval=[]"]
+    overrides += [
+        f"trainer.steps={WARM_UP + STEPS + staleness}",
+        "trainer.groups_per_step=2",
+        "trainer.learning_rate=1e-8",
+    ]
+    return statistics.mean(line["time/step"] for line in run(folder, *overrides)[0][WARM_UP : WARM_UP + STEPS])
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        rest = step_seconds(folder := Path(name), 0, 0)
+        rates = [[60 / step_seconds(folder, rest, staleness) for staleness in (0, 1, 2)] for _ in range(REPEATS)]
+    in_turn, *overlapped = zip(*rates, strict=True)
+    for staleness, found in enumerate(overlapped, 1):
+        row(f"A slow judge with `max_staleness: {staleness}`, steps a minute", found, "`max_staleness: 0`", in_turn)
