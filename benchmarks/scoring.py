@@ -24,7 +24,7 @@ Figures = dict[str, float]
 
 def ours() -> Figures:
     with bench() as on:
-        on.start_ours(2, concurrency=JUDGED)
+        on.start_ours(2)
         on.rate("trivial", 512)
         idle = on.round_trips(500)[50:]
         figures = {"median": np.median(idle), "p99": np.percentile(idle, 99)}
@@ -37,8 +37,10 @@ def ours() -> Figures:
         figures["redis"] = TRIVIAL / busy
         with Client.connect(on.url, "bench") as client:
             figures["client"] = client_rate(client, 8)
-        figures |= {"cpu": on.rate("cpu", 2048), "judge": on.rate("judge", JUDGED, in_flight=JUDGED)}
-    return figures
+        figures["cpu"] = on.rate("cpu", 2048)
+    with bench() as on:
+        on.start_ours(2, concurrency=JUDGED)  # verl has no limit
+        return figures | {"judge": on.rate("judge", JUDGED, in_flight=JUDGED)}
 
 
 def client_rate(client: Client, rounds: int) -> float:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -10,7 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl if sys.platform == "linux" else None
 
 
 def python_module(module: str) -> list[str]:
@@ -43,6 +46,15 @@ def kill_group(process: asyncio.subprocess.Process) -> None:
     """Kill a spawned process and whatever it started."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
+
+
+def tune_for_many_messages() -> None:
+    """Python would search for cycles every few samples, and glibc would map and unmap each read's buffer."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+    if mallopt := getattr(_libc, "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**23)
+        mallopt(_M_TRIM_THRESHOLD, 2**24)
 
 
 def describe_exit(status: int) -> str:

@@ -108,7 +108,7 @@ class Scorer:
     @property
     def capacity(self) -> int:
         """How many samples to hold: enough to keep the slowest reward busy while the longest call runs."""
-        rate = min(runner.width / max(runner.seconds, 1e-6) for runner in self._hosted)
+        rate = min(runner.rate for runner in self._hosted)
         wanted = int(rate * (max(runner.seconds for runner in self._hosted) + WORK_AHEAD_SECONDS))
         return max(1, min(wanted, max(_MOST_AHEAD, *(runner.width for runner in self._hosted))))
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from infra.errors import InputError
 from infra.messages.types import DEFAULT_POOL
+from infra.processes import tune_for_many_messages
 from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.streams.heartbeat import PRODUCING, Report, beat, worker_name
@@ -83,6 +84,7 @@ async def run_reward_worker(
 
     async def start() -> None:
         await worker.start()
+        tune_for_many_messages()
         announce_ready()
         log.info("scoring with %s, in %s", ", ".join(pool.rewards), config.mode)
 

@@ -67,7 +67,7 @@ idle = [time.sleep(0.005) or 1000 / streaming_rate([single]) for single in one_b
 results |= {"median": np.median(idle[50:]), "p99": np.percentile(idle[50:], 99)}
 workers = [p.pid for p in psutil.Process().children(recursive=True) if "RewardLoopWorker" in " ".join(p.cmdline())]
 results |= {"worker_memory": memory_of(workers) / 2, "memory": memory_of([os.getpid()])}
-for source, count in (("trivial", 2048), ("cpu", 1024), ("judge", JUDGED)):
-    results[f"{source} batch"] = batch_rate(data := batch_of(source, count))
-    results[f"{source} streaming"] = streaming_rate(one_by_one(data))
+for source, count in (("trivial", 2048), ("cpu", 2048), ("judge", JUDGED)):
+    results[f"{source} batch"] = batch_rate(batch_of(source, count))
+results["trivial streaming"] = streaming_rate(one_by_one(batch_of("trivial", 2048)))
 print("\nRESULT", json.dumps(results))

@@ -1,7 +1,7 @@
 """Messages as stream entries: short text fields for people, msgpack for the rest."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -17,10 +17,10 @@ Fields = Mapping[bytes, bytes]
 Message = Prompt | Trajectory | Score | Progress
 M = TypeVar("M", Ticket, Prompt, Trajectory, Score, Progress)
 
-_ADAPTERS: dict[type, TypeAdapter[Any]] = {
-    kind: TypeAdapter(kind) for kind in (Ticket, Prompt, Trajectory, Score, Progress)
+_VALIDATORS: dict[type, Callable[[Any], Any]] = {
+    kind: TypeAdapter(kind).validator.validate_python for kind in (Ticket, Prompt, Trajectory, Score, Progress)
 }
-_BINARY = (b"body", b"tokens", b"members")
+_BINARY = frozenset({b"body", b"tokens", b"members"})
 _BODY_DEPTH = MAX_DEPTH + 4  # a body wraps a row in a few levels
 _ALWAYS_SHOWN = {"id", "kind", "policy_version"}
 _TICKET_DEFAULTS = [(f.name, None if f.name in _ALWAYS_SHOWN else f.default) for f in dataclasses.fields(Ticket)]
@@ -107,15 +107,16 @@ def _text_fields(values: dict[str, Any]) -> dict[bytes, bytes]:
 
 
 def _validate(kind: type[M], fields: Fields) -> M:
-    if any(len(fields.get(name, b"")) > MAX_BYTES for name in _BINARY) and kind is not Ticket:
+    body, tokens = fields.get(b"body", b""), fields.get(b"tokens", b"")
+    if max(len(body), len(tokens), len(fields.get(b"members", b""))) > MAX_BYTES and kind is not Ticket:
         raise BadEntry(f"the entry {TOO_LARGE}")
     try:
         values: dict[str, Any] = {k.decode(): v.decode() for k, v in fields.items() if k not in _BINARY}
-        if kind not in (Ticket, Progress):
-            if is_too_deep(body := unpack(fields[b"body"]), _BODY_DEPTH):
+        if kind is not Ticket and kind is not Progress:
+            if is_too_deep(content := unpack(fields[b"body"]), _BODY_DEPTH):
                 raise BadEntry(f"the entry {TOO_DEEP}")
-            values = {**body, **values, "ticket": values, "tokens": fields.get(b"tokens", b"")}
-        message: M = _ADAPTERS[kind].validate_python(values)
+            values = {**content, **values, "ticket": values, "tokens": tokens}
+        message: M = _VALIDATORS[kind](values)
     except BadEntry:
         raise
     except ValidationError as error:

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import threading
 import uuid
 from typing import Any
 
@@ -18,8 +19,18 @@ _CONTAINERS = (dict, list, tuple)
 _BIG_INTEGER = 1  # a msgpack extension type: decimal digits
 
 
+class _Local(threading.local):
+    """Making a packer takes longer than packing a sample."""
+
+    def __init__(self) -> None:
+        self.packer = msgpack.Packer(default=_substitute)
+
+
 def pack(value: Any) -> bytes:
-    packed: bytes = msgpack.packb(value, default=_substitute, unicode_errors="surrogatepass")
+    try:
+        packed: bytes = _LOCAL.packer.pack(value)
+    except UnicodeEncodeError:  # half of a surrogate pair. A packer that allows those is slower on all text
+        packed = msgpack.packb(value, default=_substitute, unicode_errors="surrogatepass")
     return packed
 
 
@@ -65,4 +76,5 @@ def _extension(code: int, data: bytes) -> int:
     return int(data)
 
 
+_LOCAL = _Local()
 _READING: dict[str, Any] = {"ext_hook": _extension, "unicode_errors": "surrogatepass", "strict_map_key": False}

@@ -9,8 +9,10 @@ import time
 from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import chain
 from typing import Any
 
+import hiredis
 import redis.asyncio
 from redis import exceptions
 from redis.asyncio.retry import Retry
@@ -60,6 +62,9 @@ class Broker:
         self._redis = address.connect(
             redis.asyncio, protocol=2, socket_timeout=None, retry=once, max_connections=connections
         )
+        if address.kind != "cluster":
+            pool = self._redis.connection_pool
+            pool.connection_class = _with_quick_scripts(pool.connection_class)
         # A full pool raises a ConnectionError, which would pass for an outage.
         self._free_connections = asyncio.Semaphore(connections)
         self._sentinels = self._redis.connection_pool.sentinel_manager if address.kind == "sentinel" else None
@@ -206,17 +211,27 @@ def is_outage(error: Exception) -> bool:
 
 
 def as_dict(flat: Sequence[Any]) -> dict[bytes, Any]:
-    return dict(zip(flat[::2], flat[1::2], strict=True))
+    return dict(zip(items := iter(flat), items, strict=False))
 
 
 def counted(fields: Fields) -> list[Any]:
     """An entry as our scripts take it: the number of arguments, then names and values in turn."""
-    return [2 * len(fields), *(item for pair in fields.items() for item in pair)]
+    return [2 * len(fields), *chain.from_iterable(fields.items())]
 
 
 def entries_of(reply: Any) -> list[tuple[bytes, Fields]]:
     """The entries in the reply to a read of one stream."""
     return [(entry_id, as_dict(flat)) for entry_id, flat in reply[0][1]] if reply else []
+
+
+@cache
+def _with_quick_scripts(connection: Any) -> type:
+    """redis-py goes over each argument three times in Python, which takes an eighth of a reward worker's time."""
+
+    def pack_command(self: Any, *args: Any) -> Any:
+        return [hiredis.pack_command(args)] if args[0] == "EVALSHA" else connection.pack_command(self, *args)
+
+    return type(connection.__name__, (connection,), {"pack_command": pack_command})
 
 
 @cache

@@ -66,6 +66,7 @@ class _Loop(Generic[T]):
                 await consumer.wait_for_fewer()
             elif wait > 0:
                 self._start(await consumer.read(room, wait))
+                await asyncio.sleep(0)  # the work gets under way before the next read is sent
             elif not await self._take_over(room):
                 next_search = time.monotonic() + consumer.interval
 

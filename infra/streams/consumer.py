@@ -24,6 +24,7 @@ SHARED_DELIVERIES = 2
 MAX_ATTEMPTS = 3
 
 _FINISHES_PER_CALL = 512
+_LINGER_SECONDS = 0.025
 _CLOSE_SECONDS = 1.0
 
 
@@ -103,7 +104,8 @@ class Consumer:
         Redis is under way goes out together in the next.
         """
         self._outbox.append((entry_id, parts, outputs))
-        self._outbox_filled.set()
+        if len(self._outbox) == 1 or self._is_worth_a_call():
+            self._outbox_filled.set()
 
     async def pending(self) -> set[bytes]:
         """The ids that Redis counts as taken by the group, and not finished."""
@@ -120,9 +122,16 @@ class Consumer:
         await self._let_go.wait()
 
     async def keep_publishing(self) -> None:
+        """A call costs more than many results. So soon after one, the next waits a moment for more of what is held."""
+        loop, calm = asyncio.get_running_loop(), 0.0
         while True:
             await self._outbox_filled.wait()
             self._outbox_filled.clear()
+            if loop.time() < calm and self._outbox and not self._is_worth_a_call():
+                timer = loop.call_at(calm, self._outbox_filled.set)
+                await self._outbox_filled.wait()
+                timer.cancel()
+            calm = loop.time() + _LINGER_SECONDS
             await self._flush()
 
     async def keep_renewing(self) -> None:
@@ -138,6 +147,9 @@ class Consumer:
                 await self._flush()
                 args = [self.group, self.name, int(self.broker.lease * 1000)]
                 await self._in_group(self.broker.script("release", [self.stream], args))
+
+    def _is_worth_a_call(self) -> bool:
+        return 4 * len(self._outbox) >= len(self.held)
 
     def _hold(self, entries: list[Entry]) -> list[Entry]:
         self.meter.take(entry.id for entry in entries)

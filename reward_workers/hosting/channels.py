@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import sys
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import psutil
 
@@ -18,8 +18,8 @@ _MEMORY_CHECK_SECONDS = 0.1
 class Channel(Protocol):
     def send(self, message: list[Any]) -> None: ...
 
-    async def receive(self) -> list[Any]:
-        """The next messages, or none when the host has gone."""
+    async def receive(self, rest: float = 0) -> list[Any]:
+        """The next messages, or none when the host has gone. It first lets them gather for `rest` seconds."""
 
     async def close(self) -> str:
         """End the host if it lives, and finish the sentence "its process …"."""
@@ -52,7 +52,12 @@ class ChildChannel:
     def send(self, message: list[Any]) -> None:
         self._writer.write(pack(message))
 
-    async def receive(self) -> list[Any]:
+    async def receive(self, rest: float = 0) -> list[Any]:
+        if rest:
+            transport = cast(asyncio.Transport, self._writer.transport)
+            transport.pause_reading()
+            await asyncio.sleep(rest)
+            transport.resume_reading()
         with contextlib.suppress(ConnectionError):
             while data := await self._reader.read(2**20):
                 self._messages.feed(data)
@@ -92,7 +97,7 @@ class InlineChannel:
     def send(self, message: list[Any]) -> None:
         self._loop.call_soon(self._host.handle, *unpack(pack(message)))
 
-    async def receive(self) -> list[Any]:
+    async def receive(self, rest: float = 0) -> list[Any]:
         return [await self._replies.get()]
 
     async def close(self) -> str:

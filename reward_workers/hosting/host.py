@@ -4,7 +4,7 @@
 | --- | --- |
 | `["load", spec]` | `["loaded", facts]` or `["fatal", message]` |
 | `["move", on_device]` | `["moved"]` |
-| `["calls", [[number, items], …]]` | `["results", number, seconds, results]` for each, as soon as it is done |
+| `["calls", [[number, items], …]]` | `["results", number, seconds, cpu_seconds, results]` for each, as soon as it is done |
 
 So when the host hangs or dies, the worker knows on which call. At any time it may also say `["waiting", outage]`,
 which stops the clock, or `["fatal", message]`, which stops the worker.
@@ -33,9 +33,10 @@ class Host:
     def __init__(self, reply: Callable[[list[Any]], None]) -> None:
         self._reply = reply
         self._waits = Waits(lambda outage: reply(["waiting", outage]))
-        self._running: dict[int, tuple[float, float, asyncio.Task[None]]] = {}
+        self._running: dict[int, tuple[float, asyncio.Task[None]]] = {}
         # Seconds in which the event loop was free, and nothing waited for a quota or an outage.
         self._clock = 0.0
+        self._cpu_time = 0.0
 
     def handle(self, kind: str, content: Any) -> None:
         """An async reward's calls need a running event loop, and all run at once."""
@@ -47,8 +48,7 @@ class Host:
             self._reply(["moved"])
         elif self.reward.is_async:
             for number, items in content:
-                task = asyncio.create_task(self._call_async(number, items))
-                self._running[number] = self._clock, time.perf_counter(), task
+                self._running[number] = self._clock, asyncio.create_task(self._call_async(number, items))
         else:
             for number, items in content:
                 self._call(number, items)
@@ -57,9 +57,9 @@ class Host:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self._clock += 0 if self._waits.active else _TICK_SECONDS
-            for number, (start, _, task) in list(self._running.items()):
+            for number, (start, task) in list(self._running.items()):
                 if self._clock - start > self._timeout + _TICK_SECONDS:
-                    self._answer_async(number, [Result.timed_out(self._timeout)])
+                    self._answer_async(number, self._timeout, [Result.timed_out(self._timeout)])
                     task.cancel()
 
     def _load(self, spec: Spec) -> None:
@@ -82,19 +82,21 @@ class Host:
         except BaseException as error:  # sys.exit too
             results = self._raised(error)
         signal.alarm(0)  # one that the call left set would go off in another
-        self._reply(["results", number, time.perf_counter() - start, results])
+        self._reply(["results", number, time.perf_counter() - start, 0.0, results])
 
     async def _call_async(self, number: int, packed: Sequence[bytes]) -> None:
-        items = _items(packed)
+        start, items = time.perf_counter(), _items(packed)
         try:
             results = self._results(await self.reward.style.call(items), items)
         except BaseException as error:
             results = self._raised(error)
-        self._answer_async(number, results)
+        self._answer_async(number, time.perf_counter() - start, results)
 
-    def _answer_async(self, number: int, results: list[Result]) -> None:
-        if call := self._running.pop(number, None):
-            self._reply(["results", number, time.perf_counter() - call[1], results])
+    def _answer_async(self, number: int, seconds: float, results: list[Result]) -> None:
+        """The event loop's CPU time since the last answer shows how many calls it can really run at once."""
+        if self._running.pop(number, None):
+            before, self._cpu_time = self._cpu_time, time.thread_time()
+            self._reply(["results", number, seconds, self._cpu_time - (before or self._cpu_time), results])
 
     def _results(self, returned: Any, items: Sequence[Item]) -> list[Result]:
         """One for each item, or a single failure for the whole call."""

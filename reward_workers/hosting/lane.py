@@ -12,7 +12,7 @@ from reward_workers.hosting.loading import Spec
 from reward_workers.results import Result
 
 _ASYNC_GRACE_SECONDS = 1.0  # an async host reports its own time-outs, unless its event loop is blocked
-_FROZEN_SECONDS = 1.0
+_FROZEN_SECONDS, _LONGEST_REST = 1.0, 0.03
 _LOAD_SECONDS = 3600.0  # it may be downloading a model
 
 
@@ -44,7 +44,9 @@ class Facts:
 class Owner(Protocol):
     title: str
 
-    def answered(self, job: Job, seconds: float, results: list[Result]) -> None: ...
+    @property
+    def busy_seconds(self) -> float: ...
+    def answered(self, job: Job, seconds: float, cpu_seconds: float, results: list[Result]) -> None: ...
     def lost(self, running: list[Job], queued: list[Job], failure: Result, certain: bool) -> None: ...
     def waiting(self, outage: str) -> None: ...
     def feed(self) -> None: ...
@@ -115,7 +117,7 @@ class Lane:
                     if not self._moved.is_set():
                         channel.send(["move", self._on_device])
                     self._owner.feed()
-                    while messages := await channel.receive():
+                    while messages := await channel.receive(self._rest()):
                         self._take(messages)
             except TimeoutError:
                 timed_out = True
@@ -132,12 +134,17 @@ class Lane:
             if self.facts.digest != digest:
                 raise RunError(f"{self._owner.title}: its code has changed since the worker started. Start it again")
 
+    def _rest(self) -> float:
+        """Waking the worker for each result would take CPU time from a host that has a queue to work through."""
+        rest = min(self._owner.busy_seconds * (len(self.sent) - 1) / 3, _LONGEST_REST, self._spec.timeout / 4)
+        return rest if rest > 0.002 else 0
+
     def _take(self, messages: list[Any]) -> None:
         for kind, *content in messages:
             if kind == "results":
-                number, seconds, results = content
+                number, seconds, cpu_seconds, results = content
                 if job := self.sent.pop(number, None):
-                    self._owner.answered(job, seconds, [Result(*result) for result in results])
+                    self._owner.answered(job, seconds, cpu_seconds, [Result(*result) for result in results])
             elif kind == "moved":
                 self._moved.set()
             elif kind == "fatal":

@@ -31,6 +31,7 @@ class Runner:
         self.title, self.spec, self.settings, self._on_outage = title, spec, settings, on_outage
         self.seconds = 2 * WORK_AHEAD_SECONDS
         """How long a call of the function has taken lately."""
+        self._cpu_seconds = 0.0
         self._batch = min(_FIRST_BATCH, settings.batch_size)
         self._queue: deque[Call] = deque()
         memory_mb = settings.memory_mb or (None if settings.runs_a_model else psutil.virtual_memory().total // 2**22)
@@ -49,6 +50,16 @@ class Runner:
         """How many samples it can work on at once."""
         per_call = self._batch if self.facts.takes_many else 1
         return len(self._lanes) * (max(per_call, self.settings.concurrency) if self.facts.is_async else per_call)
+
+    @property
+    def busy_seconds(self) -> float:
+        """For how long one call keeps its process from the others."""
+        return self._cpu_seconds if self.facts.is_async else self.seconds
+
+    @property
+    def rate(self) -> float:
+        """Samples a second. An async function that computes has only one core in each process."""
+        return min(self.width / max(self.seconds, 1e-6), len(self._lanes) / max(self._cpu_seconds, 1e-6))
 
     async def start(self) -> None:
         """Raises InputError if the reward cannot be loaded."""
@@ -89,8 +100,9 @@ class Runner:
             if jobs:
                 lane.send(jobs)
 
-    def answered(self, job: Job, seconds: float, results: list[Result]) -> None:
+    def answered(self, job: Job, seconds: float, cpu_seconds: float, results: list[Result]) -> None:
         self.seconds += (seconds - self.seconds) / 4
+        self._cpu_seconds += (cpu_seconds / len(results) - self._cpu_seconds) / 16
         if (delay := results[0].retry_after) is not None:
             self.waiting(results[0].error or "")
             asyncio.get_running_loop().call_later(delay, partial(self._put_first, job))
