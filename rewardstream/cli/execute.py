@@ -6,7 +6,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Awaitable, Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from infra.errors import INTERRUPTED, ReportedError
 from infra.tasks import Stop, race
@@ -19,7 +19,9 @@ async def unless_stopped(work: Awaitable[int | None], stop: Stop) -> int | None:
     return INTERRUPTED if working.cancelled() else working.result()
 
 
-def execute(name: str, command: Callable[[Stop], Awaitable[int | None]]) -> NoReturn:
+def execute(
+    name: str, command: Callable[[Stop], Awaitable[int | None]], run: Callable[..., Any] = asyncio.run
+) -> NoReturn:
     """Run a command with an event that Ctrl-C, SIGTERM and a closed terminal set, and exit with its status."""
 
     async def main() -> int | None:
@@ -31,7 +33,7 @@ def execute(name: str, command: Callable[[Stop], Awaitable[int | None]]) -> NoRe
 
     start_logging(name, quiet=is_launched())
     try:
-        status = asyncio.run(main()) or 0
+        status = run(main()) or 0
         sys.stdout.flush()
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
