@@ -9,7 +9,7 @@ from benchmarks.quickstart import run
 from benchmarks.report import REPEATS, row
 from benchmarks.streams import REWARDS
 
-WARM_UP, STEPS = 3, 6
+WARM_UP, STEPS = 2, 6
 
 
 def step_seconds(folder: Path, judge_seconds: float, staleness: int) -> float:
@@ -27,7 +27,6 @@ def step_seconds(folder: Path, judge_seconds: float, staleness: int) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         rest = step_seconds(folder := Path(name), 0, 0)
-        rates = [[60 / step_seconds(folder, rest, staleness) for staleness in (0, 1, 2)] for _ in range(REPEATS)]
-    in_turn, *overlapped = zip(*rates, strict=True)
-    for staleness, found in enumerate(overlapped, 1):
-        row(f"A slow judge with `max_staleness: {staleness}`, steps a minute", found, "`max_staleness: 0`", in_turn)
+        rates = [[60 / step_seconds(folder, rest, staleness) for staleness in (1, 0)] for _ in range(REPEATS)]
+    overlapped, in_turn = zip(*rates, strict=True)
+    row("Training with a slow judge, steps a minute", overlapped, "`max_staleness: 0`", in_turn)

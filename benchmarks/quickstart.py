@@ -1,6 +1,7 @@
 """The quickstart on several seeds, beside TRL's `GRPOTrainer` at the same batch."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -11,19 +12,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.curve import learning_curve
 from benchmarks.report import COMMAND, REPEATS, memory_of, number, peer_command, row
 from benchmarks.workload import MODEL
+from rewardstream.launcher.cores import thread_environment, usable_cores
 
-TRL_STEPS = 3  # its steps all cost the same, and the first is left out
+TRL_STEPS = 2  # its steps all cost the same
 
 
-def watched(command: Sequence[Any], log: Path) -> tuple[float, float]:
-    """Run it, and return its seconds and its peak memory, which is read twice a second."""
+def watched(command: Sequence[Any], log: Path, is_peer: bool = False) -> tuple[float, float]:
+    """Run it, and return its seconds and its peak memory, which is read once a second."""
     began, peak = time.monotonic(), 0.0
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+    variables = os.environ | thread_environment(usable_cores()) if is_peer else None  # what `run` gives its roles
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, env=variables) as process:
         while process.poll() is None:
             peak = max(peak, memory_of([process.pid]))
-            time.sleep(0.5)
+            time.sleep(1)
     if process.returncode:
         sys.exit(log.read_text())
     return time.monotonic() - began, peak
@@ -56,16 +60,18 @@ def main() -> None:
             start = (folder / "runs/quickstart/evaluations/000000.jsonl").stat().st_mtime - began
             print(
                 f"Seed {seed}: eval/correct {before:.3f} → {after:.3f} in {seconds:.0f} s. "
-                f"reward/correct is 0.9 at {reached(steps, seconds, start)}: {[s['reward/correct'] for s in steps]}",
+                f"reward/correct is 0.9 at {reached(steps, seconds, start)}",
                 file=sys.stderr,
             )
+            if seed == 0 and (path := os.environ.get("BENCH_CURVE")):
+                Path(path).write_text(learning_curve(lines))
             found["all"].append(statistics.mean(line["time/step"] for line in steps))
             found["early"].append(statistics.mean(line["time/step"] for line in steps[1:10]))
             found["memory"].append(peak)
             if command:
                 script = Path(__file__).parent / "peers/on_trl.py"
                 found["trl memory"].append(
-                    watched([*command, script, MODEL, folder, str(TRL_STEPS)], folder / "log")[1]
+                    watched([*command, script, MODEL, folder, str(TRL_STEPS)], folder / "log", is_peer=True)[1]
                 )
                 found["trl"].append(json.loads((folder / "log").read_text().rpartition("RESULT")[2].splitlines()[0]))
     for work, key, other in (

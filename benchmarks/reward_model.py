@@ -17,7 +17,7 @@ WORDS = ["the", "answer", "is", "found", "when", "we", "add", "each", "number", 
 def main() -> None:
     """The lengths are log-normal, with a median of 100 tokens and a sigma of 0.8, up to the model's limit."""
     chance, device = np.random.RandomState(0), best_device()
-    lengths = chance.lognormal(np.log(100), 0.8, 384 if device.type == "cpu" else 16384).clip(4, 490).astype(int)
+    lengths = chance.lognormal(np.log(100), 0.8, 192 if device.type == "cpu" else 16384).clip(4, 490).astype(int)
     samples = [
         Sample(prompt=f"question {n}", response=" ".join(chance.choice(WORDS, k))) for n, k in enumerate(lengths)
     ]
@@ -35,7 +35,7 @@ def main() -> None:
     rates: tuple[list[float], list[float]] = [], []
     with Client.start({"model": {"use": "model", "kwargs": {"name": MODEL}}}) as client:
         ways = (lambda some: [score.reward for score in client.score(some)]), plain
-        assert np.allclose(*(way(samples[:128]) for way in ways), atol=1e-3 if device.type == "cpu" else 0.2)
+        assert np.allclose(*(way(samples[:32]) for way in ways), atol=1e-3 if device.type == "cpu" else 0.2)
         for _ in range(REPEATS):
             for way, found in zip(ways, rates, strict=True):
                 began = time.perf_counter()

@@ -82,10 +82,11 @@ class Channel:
             last = answer
 
     async def keep_receiving(self, take: Callable[[list[Score]], None]) -> None:
-        """After a silence it reads from the start, since a new server's ids may be lower."""
+        """After a silence or a broken connection it reads from the start, since a new server's ids may be lower."""
         while True:
+            reconnects = self._broker.reconnects
             entries, scores = await self._broker.read_after(self._replies, self._last_reply), []
-            self._last_reply = entries[-1][0] if entries else b"0-1"
+            self._last_reply = entries[-1][0] if entries and reconnects == self._broker.reconnects else b"0-1"
             for entry_id, fields in entries:
                 try:
                     scores.append(decode(Score, fields))

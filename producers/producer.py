@@ -52,8 +52,11 @@ class Producer:
             if progress.phase == "eval":
                 await check_agreement(broker, self._config, ["data.eval"])
                 prefix = f"{progress.policy_version}:"
-                await _append(broker, "evaluated", prefix, len(self.held_out), partial(self._eval_prompt, progress))
-            await _append(broker, "admitted", "", progress.admit_until, partial(self._train_prompt, progress))
+                await _append(
+                    broker, "evaluated", prefix, range(len(self.held_out)), partial(self._eval_prompt, progress)
+                )
+            untrained = range(progress.policy_version * self._config.trainer.groups_per_step, progress.admit_until)
+            await _append(broker, "admitted", "", untrained, partial(self._train_prompt, progress))
 
     def _train_prompt(self, progress: Progress, number: int) -> Prompt:
         config = self._config
@@ -85,8 +88,8 @@ class Producer:
         return Prompt(ticket=ticket, row=self.held_out[number])
 
 
-async def _append(broker: Broker, field: str, prefix: str, until: int, prompt: Callable[[int], Prompt]) -> None:
-    """Append the prompts from the position in `field` up to `until`. A position under another prefix counts as 0.
+async def _append(broker: Broker, field: str, prefix: str, numbers: range, prompt: Callable[[int], Prompt]) -> None:
+    """Append those of the prompts that follow the position in `field`. A position under another prefix counts as 0.
 
     The position lives in Redis and moves with the prompts, so each goes out once, whichever producer sends it.
     """
@@ -94,9 +97,9 @@ async def _append(broker: Broker, field: str, prefix: str, until: int, prompt: C
     while True:
         position = (await broker.call("HGET", keys.state, field) or b"").decode()
         start = int(position.removeprefix(prefix)) if position and position.startswith(prefix) else 0
-        if start >= until:
+        if (start := max(start, numbers.start)) >= numbers.stop:
             return
-        end = min(until, start + _PROMPTS_PER_CALL)
+        end = min(numbers.stop, start + _PROMPTS_PER_CALL)
         entries = [argument for number in range(start, end) for argument in counted(encode(prompt(number)))]
         args = [field, position, f"{prefix}{end}", 0, *entries]
         if await broker.script("append", [keys.prompts, keys.state], args) < 0:

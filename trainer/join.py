@@ -47,7 +47,9 @@ class OpenGroup:
         (self.score_entries if isinstance(message, Score) else self.trajectory_entries).add(entry_id)
 
     def is_generated(self) -> bool:
-        return all(index in self.trajectories for index in range(self.size))
+        """In one round. What is left of the one before may have been read again."""
+        rounds = {trajectory.ticket.round for _, trajectory in self.trajectories.values()}
+        return len(rounds) == 1 and all(index in self.trajectories for index in range(self.size))
 
     def is_scored_by(self, pool: str) -> bool:
         return all(any(score.pool == pool for score in self._scores_of(index)) for index in range(self.size))
@@ -55,7 +57,7 @@ class OpenGroup:
     def is_joined(self) -> bool:
         """Whether each of its samples has a trajectory and a score of every pool."""
         each = map(self._scores_of, range(self.size))
-        return all(scores and len(scores) >= min(score.pools for score in scores) for scores in each)
+        return all(scores and len(scores) >= min(s.pools for s in scores) for scores in each) and self.is_generated()
 
     def joined(self) -> Group | None:
         if not self.is_joined():

@@ -32,7 +32,7 @@ class Upkeep:
         self._seen = 0, 0
 
     async def set_up(self) -> None:
-        broker, keys, (record, position) = self._broker, self._broker.keys, self._place()
+        broker, keys, (record, _) = self._broker, self._broker.keys, self._place()
         self._seen = self._lease.regained, broker.reconnects
         await broker.call("HSETNX", keys.state, "id", record.id)
         if await broker.call("HGET", keys.state, "id") not in (None, record.id.encode()):
@@ -40,14 +40,12 @@ class Upkeep:
         await broker.create_groups(keys.training_groups(self._config.pools))
         await self._remove_former_pools()
         await publish_settings(broker, self._config, record.data)
-        # If Redis has lost the producer's position, it lost the prompts in flight too, and they go out again.
-        while int((admitted := await broker.call("HGET", keys.state, "admitted") or b"") or 0) < position:
-            await broker.script("append", [keys.prompts, keys.state], ["admitted", admitted, position, 0])
-            await self._lease.confirm()
+        await self._restore_position()
 
     async def publish(self, progress: Progress) -> None:
         async with self._publishing:
             self._progress = progress
+            await self._restore_position()
             await self._lease.publish(progress)
 
     async def keep(self, intake: Intake) -> None:
@@ -64,6 +62,13 @@ class Upkeep:
                 await self.set_up()
                 intake.start_afresh()
                 await self._lease.publish(self._progress or Progress(policy_version=0))
+
+    async def _restore_position(self) -> None:
+        """If Redis has lost the producer's position, it lost the prompts in flight too, and they go out again."""
+        broker, keys, (_, position) = self._broker, self._broker.keys, self._place()
+        while int((admitted := await broker.call("HGET", keys.state, "admitted") or b"") or 0) < position:
+            await self._lease.confirm()
+            await broker.script("append", [keys.prompts, keys.state], ["admitted", admitted, position, 0])
 
     async def _remove_former_pools(self) -> None:
         """The group of a pool that has left the config would keep every trajectory in Redis."""

@@ -31,6 +31,8 @@ def pack(value: Any) -> bytes:
         packed: bytes = _LOCAL.packer.pack(value)
     except UnicodeEncodeError:  # half of a surrogate pair. A packer that allows those is slower on all text
         packed = msgpack.packb(value, default=_substitute, unicode_errors="surrogatepass")
+    if len(packed) > 2**20:  # its buffer would stay that large
+        _LOCAL.packer = msgpack.Packer(default=_substitute)
     return packed
 
 

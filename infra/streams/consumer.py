@@ -66,9 +66,10 @@ class Consumer:
         self.held = self.meter.held.keys()
         # Renewals and searches come a sixth of a lease apart, and an entry expires after two thirds.
         # So three renewals in a row may be late, and a dead worker's entries move on within one lease.
-        self.interval = broker.lease / 6
+        self.interval = min(broker.lease / 6, 1.0) if sole else broker.lease / 6
         self._expiry_ms = 0 if sole else int(broker.lease * 1000 * 2 / 3)
         self._outbox: list[tuple[bytes, int, Sequence[Output]]] = []
+        self._parts_sent: dict[bytes, set[int]] = {}
         self._outbox_filled = asyncio.Event()
         self._let_go = asyncio.Event()
 
@@ -153,6 +154,7 @@ class Consumer:
 
     def _hold(self, entries: list[Entry]) -> list[Entry]:
         self.meter.take(entry.id for entry in entries)
+        self._parts_sent |= {entry.id: set(entry.published) for entry in entries if entry.published}
         return entries
 
     async def _flush(self) -> None:
@@ -169,7 +171,15 @@ class Consumer:
             keys = list(places)
             settled = await self._in_group(self.broker.script("finish", keys, args))
             del self._outbox[: len(batch)]
-            self.meter.let_go((entry_id for entry_id, *_ in batch) if settled is None else settled)
+            done = [entry_id for entry_id, *_ in batch] if settled is None else settled
+            # If Redis has lost an earlier part, the entry is still pending after its last. It must expire then.
+            for entry_id, parts, outputs in (finished for finished in batch if finished[1]):
+                (sent := self._parts_sent.setdefault(entry_id, set())).update(output.part for output in outputs)
+                if len(sent) >= parts or entry_id not in self.held:
+                    done.append(entry_id)
+            for entry_id in done if self._parts_sent else ():
+                self._parts_sent.pop(entry_id, None)
+            self.meter.let_go(done)
             self._let_go.set()
 
     async def _in_group(self, call: Any) -> Any:

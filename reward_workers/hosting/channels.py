@@ -50,7 +50,8 @@ class ChildChannel:
         return cls(process, await asyncio.open_connection(sock=ours), memory_mb)
 
     def send(self, message: list[Any]) -> None:
-        self._writer.write(pack(message))
+        if not self._writer.is_closing():  # its death is about to be noticed
+            self._writer.write(pack(message))
 
     async def receive(self, rest: float = 0) -> list[Any]:
         if rest:

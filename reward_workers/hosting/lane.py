@@ -159,6 +159,8 @@ class Lane:
         loop = asyncio.get_running_loop()
         limit = self._spec.call_timeout + (_ASYNC_GRACE_SECONDS + self._spec.call_timeout / 4) * self.facts.is_async
         self._deadline = loop.time() + limit if self.sent and self._timed else None
+        if self._silence and self._silence.when() is not None and not self._silence.expired():
+            self._silence.reschedule(None)  # an answer has come at the last moment
         if self._deadline and not self._alarm:
             self._alarm = loop.call_at(self._deadline, self._on_alarm)
 

@@ -30,6 +30,7 @@ def thread_environment(threads: int) -> dict[str, str]:
     wanted = {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": "2000", "TOKENIZERS_PARALLELISM": "false"}
     # glibc would hand each step's tensors back to the kernel, and fault them in again for the next.
     wanted |= {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+    wanted |= {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # larger ones are then faulted in 2 MB at a time
     return {name: os.environ.get(name, value) for name, value in wanted.items()}
 
 

@@ -14,8 +14,9 @@ def verdict(made):
 
 
 async def marked(chat):
-    """An agent loop. A sample that is generated again differs from the first."""
+    """An agent loop. A sample that is generated again differs from the first, and a group ends bit by bit."""
     await chat.generate()
+    await asyncio.sleep(secrets.randbelow(20) / 100)
     chat.evidence["made"] = secrets.token_hex(8)
 
 

@@ -164,3 +164,18 @@ async def test_an_entry_of_megabytes_passes(any_server, run_name):
         await broker.call("XADD", broker.keys.prompts, "*", "n", b"x" * 5_000_000)
         [entry] = await consumer(broker).read(1, 1)
         assert len(entry.fields[b"n"]) == 5_000_000
+
+
+async def test_an_entry_whose_first_part_redis_has_lost_is_taken_again(any_server, run_name):
+    async with stream_of(any_server, run_name, 1) as broker:
+        worker = consumer(broker)
+        [entry] = await worker.read(1, 1)
+        publishing = asyncio.create_task(worker.keep_publishing())
+        for part in (0, 1):
+            any_server.client.delete(broker.keys.parts(worker.stream))
+            worker.finish(entry.id, [result(broker, "part", part)], parts=2)
+            await worker.wait_for_fewer()
+        publishing.cancel()
+        await asyncio.sleep(LEASE)
+        [again], _ = await worker.reclaim(5)
+        assert again.published == {1}

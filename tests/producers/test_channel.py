@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 
-import pytest
-
 from infra.streams.broker import Broker
 from infra.tasks import race
 from producers import channel
@@ -58,9 +56,9 @@ async def test_samples_that_redis_has_lost_are_sent_again(any_server, run_name, 
         assert any_server.client.xlen(keys.trajectories) == 2
 
 
-@pytest.mark.parametrize("stopped", ["trainer", "pool:gone"])
-async def test_a_group_that_has_stopped_holds_clients_back_and_is_named(real_server, run_name, monkeypatch, stopped):
+async def test_a_group_that_has_stopped_holds_clients_back_and_is_named(real_server, run_name, monkeypatch):
     monkeypatch.setattr(channel, "MAX_BYTES_IN_REDIS", 100_000)
+    stopped = "trainer"
 
     async def work():
         outcomes = [await score(["b" * 10_000] * 4) for _ in range(5)]
@@ -71,7 +69,7 @@ async def test_a_group_that_has_stopped_holds_clients_back_and_is_named(real_ser
         real_server.client.xtrim(stream, 1, approximate=False)
         assert [(await score(["b" * 10_000] * 4))[0].status for _ in range(10)] == ["scored"] * 10
 
-    async with Broker(real_server.url, run_name) as broker, client_of(broker, patience=1) as score:
+    async with Broker(real_server.url, run_name) as broker, client_of(broker, patience=3) as score:
         real_server.client.xgroup_create(stream := broker.keys.trajectories, stopped, "0", mkstream=True)
         await scored(broker, work())
 

@@ -3,11 +3,13 @@
 import asyncio
 
 import pytest
+import uvloop
 
 from infra.errors import InputError, RunError
 from infra.messages.values import pack
 from infra.settings.schema import RewardSettings
 from infra.tasks import race
+from reward_workers.hosting.channels import ChildChannel
 from reward_workers.hosting.lane import Call
 from reward_workers.hosting.loading import Spec
 from reward_workers.hosting.runner import Runner
@@ -234,3 +236,15 @@ async def test_a_child_is_never_replaced_by_another_version(tmp_path):
     with pytest.raises(RunError, match="its code has changed"):
         edit_and_crash = {"response": "print('# edited', file=open(__file__, 'a'), flush=True) or os._exit(1)"}
         await results_of(f"{write_code(tmp_path / 'unruly.py', UNRULY)}:act", [edit_and_crash])
+
+
+def test_on_uvloop_a_message_to_a_dead_child_is_dropped():
+    async def send_twice():
+        channel = await ChildChannel.start(None)
+        await channel.close()
+        for _ in range(2):
+            channel.send(["move", True])
+            await asyncio.sleep(0.01)
+        return await channel.receive()
+
+    assert uvloop.run(send_twice()) == []

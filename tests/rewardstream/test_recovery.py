@@ -30,6 +30,7 @@ async def test_a_run_rebuilds_a_redis_that_comes_back_empty(run, caplog, mode):
     run.configure(range(16), "trainer.steps=4", "data.shuffle=false", f"scoring.mode={mode}")
     await run.go(restart)
     assert run.rows_by_step() == STEPS
+    assert run.added(run.keys.prompts) == 8, "the prompts of the first two steps do not go out again"
     assert "Its groups are rebuilt, and the lost prompts go out again" in caplog.text
 
 

@@ -143,3 +143,11 @@ def test_a_metrics_mean_covers_the_samples_that_have_it():
     group = [Scored(t, replace(s, metrics=m)) for t, s, m in zip(TRAJECTORIES, SCORES, metrics, strict=True)]
     line = step_metrics(1, [group], make_batch([group], grpo, TrainerSettings(steps=1)))
     assert {key: value for key, value in line.items() if key.startswith("metrics/")} == {"metrics/acc": 0.5}
+
+
+def test_a_group_is_not_joined_from_two_rounds():
+    group = OpenGroup(3)
+    again = [replace(message, ticket=replace(TICKETS[0], round=1)) for message in (TRAJECTORIES[0], SCORES[0])]
+    for message in (*TRAJECTORIES[1:], *SCORES, *again):
+        group.add(b"1-0", message)
+    assert group.joined() is None
