@@ -117,6 +117,9 @@ def _validate(kind: type[M], fields: Fields) -> M:
                 raise BadEntry(f"the entry {TOO_DEEP}")
             values = {**content, **values, "ticket": values, "tokens": tokens}
         message: M = _VALIDATORS[kind](values)
+        ticket = getattr(message, "ticket", message)
+        if isinstance(ticket, Ticket) and ticket.index >= ticket.size:
+            raise BadEntry(f"the entry's index is {ticket.index}, and its group's size is {ticket.size}")
     except BadEntry:
         raise
     except ValidationError as error:

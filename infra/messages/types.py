@@ -40,10 +40,6 @@ class Ticket:
     deadline: FiniteFloat = 0.0
     """The Unix time after which that client no longer waits."""
 
-    def __post_init__(self) -> None:
-        if self.index >= self.size:
-            raise ValueError(f"a group of {self.size} has no sample {self.index}")
-
     @property
     def is_greedy(self) -> bool:
         return self.kind == "eval" and self.size == 1

@@ -4,7 +4,7 @@
 | --- | --- |
 | `["load", spec]` | `["loaded", facts]` or `["fatal", message]` |
 | `["move", on_device]` | `["moved"]` |
-| `["calls", [[number, items], …]]` | `["results", number, seconds, cpu_seconds, results]` for each, as soon as it is done |
+| `["calls", [[number, items], …]]` | `["results", number, seconds, cpu_seconds, results]` for each that is done |
 
 So when the host hangs or dies, the worker knows on which call. At any time it may also say `["waiting", outage]`,
 which stops the clock, or `["fatal", message]`, which stops the worker.

@@ -117,6 +117,11 @@ def test_a_damaged_entry_is_refused_or_can_be_sent_on(sound, data):
             assert encode(decode(type(message), encode(message))) == encode(message)
 
 
+def test_a_sample_outside_its_group_is_refused():
+    with pytest.raises(BadEntry, match="index is 1, and its group's size is 1"):
+        decode(Trajectory, encode(TRAJECTORY) | {b"index": b"1"})
+
+
 def test_a_header_that_promises_billions_of_members_is_refused():
     with pytest.raises(BadEntry, match="members"):
         decode_members(as_member(MEMBER, TRAJECTORY) | {b"members": b"\xdd\x7f\xff\xff\xff"})

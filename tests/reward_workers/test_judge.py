@@ -202,6 +202,7 @@ def test_a_process_that_has_only_had_a_bad_request_still_fails_it_alone(status):
     assert all(f"answered {status}" in score.error and "gave up" not in score.error for score in scores)
 
 
+@pytest.mark.slow
 def test_launched_replicas_are_healthy_before_the_first_request():
     rewards = judge(limits={"replicas": 2, "command": [sys.executable, "-P", endpoint.__file__]})
     assert len({json.loads(score.metrics["verdict"])["port"] for score in scores_of(rewards, "abcdef")}) == 2

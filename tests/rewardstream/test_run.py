@@ -37,6 +37,7 @@ def scored_rows(folder):
     return Counter((call["step"], call["row"]) for call in read_jsonl(folder / "calls.jsonl") if call["row"] >= 0)
 
 
+@pytest.mark.slow
 def test_it_learns_without_a_redis_beside_a_users_own_packages(commands, tmp_path, tiny_model):
     write_project(tmp_path, tiny_model)
     for name in ("trainer.py", "infra/__init__.py", "producers.py"):
