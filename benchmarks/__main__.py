@@ -1,6 +1,7 @@
 """python -m benchmarks [NAME...]"""
 
 import importlib
+import os
 import sys
 
 from benchmarks.report import HEADER
@@ -9,6 +10,7 @@ NAMES = ("scoring", "scaling", "reward_model", "quickstart", "overlap", "trainer
 
 if unknown := set(sys.argv[1:]).difference(NAMES):
     sys.exit(f"there is no benchmark {min(unknown)!r}. They are {', '.join(NAMES)}")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the peers are installed, and so are compiled
 print(HEADER)
 for name in sys.argv[1:] or NAMES:
     importlib.import_module(f"benchmarks.{name}").main()

@@ -1,6 +1,7 @@
 """The layout of a run's output folder, and how things are put into it."""
 
 import errno
+import mmap
 import os
 import shutil
 from collections.abc import Iterator
@@ -56,6 +57,14 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def drop_torn_line(path: Path) -> None:
+    """A crash or a full disk may have left half a line at the end of a file that is appended to."""
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            end = content.rfind(b"\n") + 1
+        os.truncate(path, end)
 
 
 def numbered(folder: Path) -> list[tuple[int, Path]]:

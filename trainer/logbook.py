@@ -4,7 +4,7 @@ import json
 import os
 
 from infra.errors import InputError
-from infra.output import OutputFolder
+from infra.output import OutputFolder, drop_torn_line
 from trainer.metrics import Line
 
 
@@ -24,11 +24,9 @@ def read_metrics(output: OutputFolder, offset: int = 0) -> tuple[list[Line], int
 
 class Logbook:
     def __init__(self, output: OutputFolder) -> None:
-        """Drops a last line that a crash has torn."""
         self._output = output
-        lines, end = read_metrics(output)
-        if output.metrics.exists():
-            os.truncate(output.metrics, end)
+        drop_torn_line(output.metrics)
+        lines, _ = read_metrics(output)
         self.trained = {line["step"] for line in lines if "eval/mean" not in line}
         self.evaluated = {line["step"] for line in lines if "eval/mean" in line}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from infra.messages.types import Score
+from infra.output import drop_torn_line
 from trainer.batch import Group
 
 _REMEMBERED = 100_000  # samples whose real reward is kept for a shadow score that is still to come
@@ -16,6 +17,7 @@ _REMEMBERED = 100_000  # samples whose real reward is kept for a shadow score th
 class Shadows:
     def __init__(self, pools: Collection[str], path: Path) -> None:
         self._pools, self._path = pools, path
+        drop_torn_line(path)
         self._real: OrderedDict[str, float | None] = OrderedDict()
         self._arrived: dict[tuple[str, str], Score] = {}
         self._samples, self._logged = 0, Counter[str]()

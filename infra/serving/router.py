@@ -227,6 +227,7 @@ class Router:
 
 def _join(base: str, path: str) -> str:
     """A base URL with a path, such as `https://host/v1`, stands for the `/v1` of the OpenAI routes."""
+    path = "/" + path.removeprefix("/")  # one that was read from Redis must not change the host
     if urlsplit(base).path and path.startswith("/v1/"):
         return base + path.removeprefix("/v1")
     return base.removesuffix("/v1") + path

@@ -3,12 +3,15 @@
 import json
 import os
 
+from infra.errors import InputError
 from infra.settings.config import Config
 from infra.settings.schema import ENV_PREFIX, RewardSettings, ScoringSettings
 from infra.streams.broker import Broker
 from infra.tasks import together
 from rewardstream.launcher.cores import thread_environment, usable_cores
 from rewardstream.launcher.supervisor import Supervisor
+
+_LONGEST_VARIABLE = 130_000  # Linux takes 128 KiB
 
 
 def without_shadows(config: Config) -> Config:
@@ -44,6 +47,10 @@ async def start_workers(config: Config, broker: Broker, supervisor: Supervisor, 
     environment = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
     for name, value in sections.items():
         environment[ENV_PREFIX + name.upper()] = json.dumps(value) if isinstance(value, dict) else str(value)
+        if len(environment[ENV_PREFIX + name.upper()]) > _LONGEST_VARIABLE:
+            raise InputError(
+                f"`{name}` has more than {_LONGEST_VARIABLE:,} characters. Have a reward read long text from a file"
+            )
 
     started = []
     for pool in config.pools:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from typing import Generic, TypeVar
+from urllib.parse import urlsplit
 
 import pytest
 from aiohttp import web
@@ -14,6 +15,7 @@ from infra.errors import RunError, ServerError
 from infra.serving import router
 from infra.serving.chat_model import ChatModel
 from infra.serving.replies import seconds_to_stay_away
+from infra.serving.router import _join
 from infra.serving.waits import Waits
 from infra.settings.schema import ServerSettings
 from infra.streams.broker import Broker
@@ -152,3 +154,7 @@ async def test_https_goes_through_the_proxy_which_never_sees_the_key(routed, mon
         async with routed(f"{scheme}://127.0.0.1:{free_port()}", api_key_env="KEY") as made:
             await made.exchange(made.replicas[0], router.Request("GET", "/v1/models", b""))
     assert [(head.split()[0], b"secret" in head) for head in seen] == [(b"CONNECT", False)] * uses
+
+
+def test_a_path_cannot_change_the_host():
+    assert urlsplit(_join("http://127.0.0.1:1", "@elsewhere.invalid/v1")).hostname == "127.0.0.1"

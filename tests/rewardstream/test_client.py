@@ -175,3 +175,8 @@ def test_trl_gets_its_rewards_through_the_adapter(tmp_path, tiny_model):
     result = run_peer("TEST_TRL", "peer_trl.py", tiny_model, f"{reward}:f", tmp_path)
     assert len(result["ours"]) == 3 and min(result["ours"]) >= 10
     assert result["ours"] == pytest.approx(result["direct"])
+
+
+def test_settings_that_are_too_long_for_a_worker_are_refused():
+    with pytest.raises(InputError, match="`rewards` has more than 130,000 characters"):
+        Client.start({"long": {"use": "regex", "kwargs": {"pattern": "a" * 131_072}}})

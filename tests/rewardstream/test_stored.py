@@ -1,0 +1,72 @@
+"""What a release has stored opens whole. `tests/stored` is never rewritten: a new format gets a new folder."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from infra.messages.codec import decode, decode_members
+from infra.messages.tokens import Tokens
+from infra.messages.types import Progress, Prompt, Row, Score, Ticket, Trajectory
+from infra.messages.values import unpack
+from infra.settings.load import load_config
+from producers.samples import read_archive, read_samples
+from rewardstream import Sample
+from rewardstream.dashboard.results import Results
+from tests.support.files import read_jsonl, step_lines
+from tests.support.parts import ROOT
+from tests.support.run import Run
+
+STORED = ROOT / "tests/stored/1"
+
+
+def test_stream_entries():
+    entries = unpack((STORED / "entries.msgpack").read_bytes())
+    ticket = Ticket(id="train-3.0", kind="train", group="train-3", number=3, step=2, policy_version=1, round=1)
+    row = {
+        "prompt": [{"role": "user", "content": "é?"}],
+        "ground_truth": 10**30,
+        "data_source": "s",
+        "extra": {"k": [1]},
+    }
+    sample = Sample(**row, response="a", evidence={"e": 1}, token_count=1, stop_reason="end", step=2)
+    assert decode(Prompt, entries["prompt"]) == Prompt(ticket=ticket, row=Row(**row))
+    trajectory = decode(Trajectory, entries["trajectory"])
+    assert replace(trajectory, tokens=b"") == Trajectory(ticket=ticket, sample=sample)
+    tokens = Tokens.unpack(trajectory.tokens)
+    assert (tokens.ids.tolist(), tokens.mask.tolist(), tokens.log_probs.tolist()) == (
+        [7, 70_000],
+        [False, True],
+        [-0.5],
+    )
+    assert decode_members(entries["group"]) == [trajectory]
+    assert decode(Score, entries["score"]) == Score(
+        ticket=Ticket(id="c-0.0", kind="client", reply="c", deadline=5.0), pool="p", pools=2, fingerprint="f",
+        status="failed", rewards={"a": 1.0, "b": None}, metrics={"m": 2}, failed=["b"], error="why", traceback="where",
+    )  # fmt: skip
+    progress = Progress(policy_version=2, weights="000002-ab", admit_until=33, dropped=1, phase="eval")
+    assert decode(Progress, entries["progress"]) == progress
+
+
+def test_the_archive_and_the_failures():
+    rows = read_jsonl(path := STORED / "out/archive/000001.jsonl")
+    assert [
+        (origin["id"], origin["before"], sample.response, sample.extra) for origin, sample in read_archive(path)
+    ] == [(row["id"], row["score"]["reward"], row["response"], row["extra"]) for row in rows]
+    assert [row_id for row_id, _ in read_samples(path)] == [f"train-{n}.{i}" for n in range(2) for i in range(4)]
+    [failure] = Results(STORED / "out").failures()
+    assert (failure["error"], failure["count"]) == ("letters: returned nan, which is not a finite number", 4)
+
+
+@pytest.mark.slow
+async def test_a_run_goes_on_from_its_checkpoint_and_its_journal(tmp_path, redis_server, run_name):
+    """It died before it wrote the line of step 3, with a checkpoint of step 2. That step must come out as it did."""
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    run = Run(tmp_path, None, redis_server, run_name)
+    run.config = load_config(tmp_path / "config.yaml", [f"run={run_name}", f"redis.url={redis_server.url}"])
+    await run.go()
+    assert run.rows_by_step() == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    expected, repeated = json.loads((STORED / "step-3.json").read_text()), step_lines(tmp_path)[2]
+    assert expected["grad_norm"] > 0
+    assert {key: repeated[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)
