@@ -111,7 +111,7 @@ def test_the_configuration_page_has_the_real_defaults():
 def test_the_keys_that_a_page_names_exist(page):
     for span in spans(page, without_columns=("verl", "TRL")):
         key = re.split("[=:]", span)[0]
-        is_file = key.endswith((".py", ".json", ".jsonl", ".yaml", ".lock", ".safetensors"))
+        is_file = key.endswith((".py", ".json", ".jsonl", ".yaml", ".lock", ".token", ".safetensors"))
         if re.fullmatch(rf"({'|'.join(Settings.model_fields)})(\.\w+)+", key) and not is_file:
             assert re.sub(r"^(rewards|agents|scoring\.pools)\.\w+", r"\1.NAME", key).removesuffix(".NAME") in KEYS, span
 

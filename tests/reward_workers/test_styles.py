@@ -135,6 +135,7 @@ def test_what_cannot_work_is_refused_at_the_start(file, reward, scoring, message
         Client.start({"r": {**reward, "use": f"{file}:{reward['use']}"}}, **scoring)
 
 
+@pytest.mark.slow
 def test_the_cache_is_bounded_and_knows_the_code_the_arguments_and_the_sample(
     commands, tmp_path, redis_server, run_name
 ):

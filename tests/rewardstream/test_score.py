@@ -104,6 +104,7 @@ def test_a_judge_that_always_throttles_fails_the_rows_in_the_end(commands, tmp_p
 
 
 @pytest.mark.parametrize(("number", "detached", "status"), [(signal.SIGINT, True, 130), (signal.SIGKILL, False, -9)])
+@pytest.mark.slow
 def test_a_signal_leaves_no_process(commands, tmp_path, number, detached, status):
     write_jsonl(tmp_path / "in.jsonl", [{"response": f"subprocess.run(['sleep', '99'], start_new_session={detached})"}])
     score = commands.start("score", "in.jsonl", "--reward", "r.py:act")
