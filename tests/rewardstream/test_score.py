@@ -83,7 +83,7 @@ def test_with_a_url_it_uses_the_workers_that_run_and_leaves_nothing(commands, tm
     for n in range(2):
         assert [line["reward"] for line in read_jsonl(tmp_path / f"{n}.jsonl")] == list(range(3000))
     keys = {key.decode().rpartition(":")[2]: key for key in redis_server.client.keys(f"*{run_name}*")}
-    assert keys.keys() == {"trajectories", "workers", "fingerprints"}, "the last two are the live worker's"
+    assert keys.keys() == {"trajectories", "submitted", "workers", "fingerprints"}, "two are the live worker's"
     assert redis_server.client.xlen(keys["trajectories"]) <= 100
 
     nobody = {"REWARDSTREAM_RUN": f"nobody-{run_name[5:]}"}
