@@ -47,7 +47,7 @@ class Agent:
 
     async def close(self) -> None:
         if self._router:
-            await self._router.close()
+            await self._router.transport.close()
 
     def _services(self, settings: AgentSettings) -> dict[str, Any]:
         parameter = inspect.signature(self._target).parameters.get("chat_model")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from infra.serving.route import Route
+from infra.serving.replicas import Route
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from infra.errors import RunError
 from infra.messages.sample import Sample
 from infra.messages.types import Row, Ticket
-from infra.serving.router import Request, Router
-from infra.serving.waits import Waits
+from infra.serving.replicas import Replica
+from infra.serving.transport import Request, Transport
 from infra.settings.config import Config
-from infra.settings.schema import RedisSettings, ServerSettings
+from infra.settings.schema import RedisSettings
 from infra.streams.broker import Broker
 from infra.tasks import race
 from rewardstream.launcher.display import show
@@ -63,23 +63,22 @@ async def check_policy_servers(config: Config) -> None:
         if config.rollout.backend == "vllm":
             check_program("rollout", config.rollout.command)
         return
-    server = ServerSettings(model=config.model.name, urls=config.rollout.urls, api_key_env=config.rollout.api_key_env)
-    router = Router(server, Broker("redis://", config.run), Waits(), timeout=None)  # `exchange` makes no use of Redis
+    from agent_workers.backends.replica import ADVICE
+
+    transport = Transport(config.rollout.api_key_env, timeout=None)
     try:
-        for replica in router.replicas:
-            for path, advice in (
-                ("/v1/models", "Check rollout.api_key_env"),
-                ("/weight_info", "It needs VLLM_SERVER_DEV_MODE=1"),
-            ):
-                asking = asyncio.ensure_future(router.exchange(replica, Request("GET", path, b"")))
+        for replica in map(Replica, config.rollout.urls):
+            for path in ("/v1/models", "/weight_info"):
+                asking = asyncio.ensure_future(transport.exchange(replica, Request("GET", path, b"")))
                 await race(asking, asyncio.sleep(_PATIENCE))
                 if asking.cancelled() or (reply := asking.result()) is None:
                     raise RunError(f"rollout.urls: {replica.url} does not answer")
                 if reply.status != 200:
-                    raise RunError(f"rollout.urls: {replica.url}{path} {router.describe(reply)}. {advice}")
+                    advice = ADVICE.get(reply.status, "Its log may say more")
+                    raise RunError(f"rollout.urls: {replica.url}{path} {transport.describe(reply)}. {advice}")
             print(f"policy: {replica.url} answers")
     finally:
-        await router.close()
+        await transport.close()
 
 
 def _without_reward_servers(config: Config) -> Config:

@@ -16,7 +16,8 @@ from agent_workers.publications import Publications
 from infra.errors import RunError
 from infra.messages.types import Progress
 from infra.models.publication import ADAPTER_CONFIG, Probe, in_use
-from infra.serving.router import Replica, Reply, Request, Router
+from infra.serving.replicas import Replica
+from infra.serving.transport import Reply, Request, Transport
 from infra.settings.config import Config
 from infra.settings.schema import RolloutSettings
 from infra.streams.broker import Broker
@@ -29,7 +30,7 @@ CHECK_EVERY = 2.0
 ANSWER_SECONDS = 60.0
 _LOAD_SECONDS = 1800.0
 _CACHE_RESETS, _UPDATE_ATTEMPTS = 10, 3
-_ADVICE = {**dict.fromkeys((401, 403), "Check rollout.api_key_env"), 404: "It needs VLLM_SERVER_DEV_MODE=1"}
+ADVICE = {**dict.fromkeys((401, 403), "Check rollout.api_key_env"), 404: "It needs VLLM_SERVER_DEV_MODE=1"}
 
 
 class Serving(NamedTuple):
@@ -45,9 +46,9 @@ class _Away(Exception):
 
 class PolicyReplica:
     def __init__(
-        self, replica: Replica, router: Router, config: Config, broker: Broker, publications: Publications
+        self, replica: Replica, transport: Transport, config: Config, broker: Broker, publications: Publications
     ) -> None:
-        self._replica, self._router, self._broker, self._publications = replica, router, broker, publications
+        self._replica, self._transport, self._broker, self._publications = replica, transport, broker, publications
         self._rollout, self._colocated = config.rollout, config.mode.colocate
         self._lock_key = broker.keys.replica(replica.url)
         self._next_check: asyncio.Future[Serving | None] | None = None
@@ -76,7 +77,7 @@ class PolicyReplica:
 
     async def unless_lost(self, request: Request) -> Reply | None:
         """Generation may take any time, for as long as the server answers its checks."""
-        exchange = asyncio.ensure_future(self._router.exchange(self._replica, request))
+        exchange = asyncio.ensure_future(self._transport.exchange(self._replica, request))
         await race(exchange, self._lost.wait())
         return None if exchange.cancelled() else exchange.result()
 
@@ -200,16 +201,16 @@ class PolicyReplica:
         request = Request(method, path, b"" if body is None else json.dumps(body).encode())
         try:
             async with asyncio.timeout(seconds or ANSWER_SECONDS):
-                reply = await self._router.exchange(self._replica, request)
+                reply = await self._transport.exchange(self._replica, request)
         except TimeoutError:
             self._replica.rest("does not answer", ANSWER_SECONDS + 2 * CHECK_EVERY)
             raise _Away from None
         if reply is None or reply.status in (408, 429) or reply.status > 500 or (reply.status == 500 and not advice):
             raise _Away
         if reply.status != 200:
-            usual = _ADVICE.get(reply.status, "Its log may say more")
+            usual = ADVICE.get(reply.status, "Its log may say more")
             route = path.partition("?")[0]
-            raise RunError(f"{self._replica.url}{route} {self._router.describe(reply)}. {advice or usual}")
+            raise RunError(f"{self._replica.url}{route} {self._transport.describe(reply)}. {advice or usual}")
         return json.loads(reply.body) if reply.content_type == "application/json" and reply.body else None
 
 

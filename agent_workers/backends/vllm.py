@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from agent_workers.backends.replica import PolicyReplica, Serving
+from agent_workers.backends.replica import ADVICE, PolicyReplica, Serving
 from agent_workers.generation import Completion, Request
 from agent_workers.publications import Publications
 from infra.errors import InputError, RunError, ServerError
 from infra.models.chat import PromptEncoder
-from infra.serving import router
+from infra.serving import transport
+from infra.serving.router import Router
 from infra.serving.waits import Waits
 from infra.settings.config import Config
 from infra.settings.fixed import SAMPLING
@@ -24,7 +25,6 @@ from infra.tasks import race, together
 _ATTEMPTS = 3  # of a request that gets a 5xx from a replica which answers another
 _RETRY_SECONDS = 0.05
 _STOP_STRINGS = 4  # vLLM refuses a request with more
-_COLDEST, _HOTTEST = 0.01, 2.0  # vLLM raises a lower temperature in silence, and refuses a higher one
 
 
 class VllmBackend:
@@ -39,12 +39,10 @@ class VllmBackend:
         self._rollout, self._encoder, self._publications = config.rollout, encoder, publications
         if not self._rollout.urls:
             raise InputError("only `run` launches vLLM. Start the servers, and give their URLs in rollout.urls")
-        if not _COLDEST <= self._rollout.temperature <= _HOTTEST:
-            raise InputError(f"rollout.temperature: vLLM samples only at {_COLDEST:g} to {_HOTTEST:g}")
         server = ServerSettings(model=config.model.name, urls=self._rollout.urls, api_key_env=self._rollout.api_key_env)
-        self._router = router.Router(server, broker, Waits.for_outages(on_outage), timeout=None)
+        self._router = Router(server, broker, Waits.for_outages(on_outage), timeout=None)
         self._replicas = {
-            r: PolicyReplica(r, self._router, config, broker, publications) for r in self._router.replicas
+            r: PolicyReplica(r, self._router.transport, config, broker, publications) for r in self._router.replicas
         }
         self._turns = TurnTaker(broker, GENERATE, self._move) if config.mode.colocate else None
 
@@ -57,7 +55,7 @@ class VllmBackend:
         try:
             await race(*(r.keep() for r in self._replicas.values()), *([self._turns.serve()] if self._turns else []))
         finally:
-            await self._router.close()
+            await self._router.transport.close()
 
     async def generate(self, request: Request) -> Completion:
         """An update aborts the requests in flight. Each then goes on from its last token, with the new weights."""
@@ -100,7 +98,7 @@ class VllmBackend:
                     if (room := min(request.max_tokens, serving.context - len(request.prompt)) - len(ids)) < 1:
                         return serving, None
                     body = json.dumps(self._body(request, ids, serving.model, room)).encode()
-                    reply = await replica.unless_lost(router.Request("POST", "/v1/completions", body))
+                    reply = await replica.unless_lost(transport.Request("POST", "/v1/completions", body))
                 if serving and reply and (reply.status >= 500 or reply.status == 404):
                     # A 404 may be for an adapter that an update has just replaced.
                     reply = reply if await replica.can_generate(serving) else None
@@ -109,9 +107,9 @@ class VllmBackend:
                 continue
             if reply.status == 200:
                 return serving, json.loads(reply.body)["choices"][0]
-            problem = f"{chosen.url} {self._router.describe(reply)}"
+            problem = f"{chosen.url} {self._router.transport.describe(reply)}"
             if reply.status in (401, 403):
-                raise RunError(f"{problem}. Check rollout.api_key_env")
+                raise RunError(f"{problem}. {ADVICE[reply.status]}")
             attempts += reply.status != 503  # which a server may have said while it was paused
             if reply.status < 500 or attempts == _ATTEMPTS:
                 raise ServerError(problem)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from pydantic import BaseModel, ValidationError
 
 from infra.errors import ServerError
-from infra.messages.sample import Chat, as_chat, text_of
+from infra.messages.sample import Chat, as_chat
+from infra.serving.answers import ask
 
 if TYPE_CHECKING:
     from infra.serving.router import Router
@@ -39,26 +40,17 @@ class ChatModel:
         A refusal, or a reply without text, is asked for again too.
         Raises ServerError if the server refuses this request, or the attempts are used up.
         """
-        body: dict[str, Any] = {"model": self._router.model, "messages": as_chat(messages)}
+        body: dict[str, Any] = {"messages": as_chat(messages)}
         if schema is not None:
             name = re.sub(r"[^\w-]", "_", schema.__name__, flags=re.ASCII)[:64]  # all that OpenAI allows
             form = {"name": name, "schema": schema.model_json_schema()}
             body["response_format"] = {"type": "json_schema", "json_schema": form}
         for _ in range(max(1, attempts)):
-            choices = (await self._router.post("/v1/chat/completions", body | request)).get("choices")
-            if not choices:
-                problem = "it has no choices"
-                continue
-            message, reason = choices[0].get("message") or {}, choices[0].get("finish_reason")
-            if message.get("refusal") or reason == "content_filter":
-                problem = f"it is a refusal: {message.get('refusal') or reason!r:.300}"
-                continue
-            cut_off = ", and it was cut off" * (reason == "length")
-            if not (text := text_of(message)) and (cut_off or message.get("content") is None):
-                problem = f"it has no text{cut_off}"
+            answer = await ask(self._router, body | request)
+            if problem := answer.problem:
                 continue
             try:
-                return text if schema is None else schema.model_validate_json(text)
+                return answer.text if schema is None else schema.model_validate_json(answer.text)
             except ValidationError as error:
-                problem = f"{error.errors()[0]['msg']}{cut_off}: {text!r:.300}"
+                problem = answer.fault(error.errors()[0]["msg"])
         raise ServerError(f"unreadable reply: {problem}")

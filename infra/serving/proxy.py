@@ -7,8 +7,8 @@ from collections.abc import Callable
 from aiohttp import web
 
 from infra.errors import RunError, ServerError
-from infra.messages.values import MAX_BYTES
-from infra.serving.router import Request, Router
+from infra.serving.router import Router
+from infra.serving.transport import MAX_BODY, Request
 
 
 def start_proxy(router: Router, on_fatal: Callable[[str], None]) -> str:
@@ -28,7 +28,7 @@ def start_proxy(router: Router, on_fatal: Callable[[str], None]) -> str:
         return web.Response(status=reply.status, body=reply.body, content_type=reply.content_type)
 
     async def listen() -> str:
-        application = web.Application(client_max_size=4 * MAX_BYTES)
+        application = web.Application(client_max_size=MAX_BODY)
         application.router.add_route("*", "/{path:.*}", forward)
         runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
         await runner.setup()

@@ -41,10 +41,24 @@ def seconds_to_stay_away(headers: Mapping[str, str]) -> float | None:
     return None
 
 
-def _error_in(body: bytes) -> dict[str, Any]:
+def json_object(body: bytes) -> dict[str, Any] | None:
+    """None for any other body, such as a gateway's page."""
     try:
         fields = json.loads(body)
-        error = None if fields.get("choices") else fields.get("error")
-    except (ValueError, AttributeError):
-        return {}
+    except (ValueError, RecursionError):
+        return None
+    return fields if isinstance(fields, dict) else None
+
+
+def tokens_in(fields: dict[str, Any] | None, kind: str) -> int | None:
+    """A count of the reply's `usage`, if it has a sound one."""
+    match fields:
+        case {"usage": dict(usage)} if isinstance(count := usage.get(kind), int | float) and 0 <= count < 2**53:
+            return int(count)
+    return None
+
+
+def _error_in(body: bytes) -> dict[str, Any]:
+    fields = json_object(body) or {}
+    error = None if fields.get("choices") else fields.get("error")
     return error if isinstance(error, dict) else {"message": error} if error else {}

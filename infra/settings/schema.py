@@ -133,9 +133,12 @@ class RolloutSettings(Section):
         return kwargs
 
     @model_validator(mode="after")
-    def _urls_are_used(self) -> "RolloutSettings":
+    def _suits_the_backend(self) -> "RolloutSettings":
         if self.urls and self.backend != "vllm":
             raise ValueError("`urls` are for `backend: vllm`, and the backend is transformers")
+        # vLLM raises a lower temperature in silence, and refuses a higher one.
+        if self.backend == "vllm" and not 0.01 <= self.temperature <= 2:
+            raise ValueError(f"`temperature` is {self.temperature:g}, and vLLM samples only at 0.01 to 2")
         return self
 
 

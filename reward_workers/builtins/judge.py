@@ -8,6 +8,7 @@ from collections import Counter, deque
 from typing import Any
 
 from infra.messages.sample import Chat, Sample, text_of
+from infra.serving.answers import ask
 from infra.serving.router import Router
 from infra.serving.templates import PLACEHOLDER, fill
 from reward_workers.results import Result
@@ -30,7 +31,7 @@ class Judge:
         self._pattern = None if pattern is None else re.compile(pattern)
         self._labels = {str(label).casefold(): float(value) for label, value in (labels or {}).items()}
         self._low, self._high = map(float, scale)
-        self._request = {"model": router.model, **(request or {})}
+        self._request = request or {}
         if not {"response", "conversation"}.intersection(PLACEHOLDER.findall(template)):
             raise ValueError("the template has neither {response} nor {conversation}, so the judge would not see it")
         if not 0 < self._high - self._low < math.inf or self._attempts < 1 or (labels and pattern is None):
@@ -41,20 +42,15 @@ class Judge:
         body = {**self._request, "messages": [{"role": "user", "content": self._fill(sample)}]}
         spent: Counter[str] = Counter()
         for _ in range(self._attempts):
-            try:
-                reply = await self._router.post("/v1/chat/completions", body)
-            except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
-                problem = "unreadable verdict: the server's reply is not JSON"
-                continue
-            spent.update({f"judge_{kind}": _tokens(reply, kind) for kind in ("prompt_tokens", "completion_tokens")})
-            if (text := _content(reply)) is None:
-                problem = f"unreadable verdict: the reply has no text{_cut_off(reply)}: {reply!r:.300}"
+            answer = await ask(self._router, body)
+            spent.update({f"judge_{kind}": count for kind, count in answer.usage.items()})
+            if problem := answer.problem:
                 continue
             try:
-                return Result(self._read(text), {**spent, "verdict": text[:2000]})
+                return Result(self._read(answer.text), {**spent, "verdict": answer.text[:2000]})
             except ValueError as error:
-                problem = f"unreadable verdict: {error}{_cut_off(reply)}: {text[:300]!r:.300}"
-        return Result(metrics=dict(spent), error=problem)
+                problem = answer.fault(str(error))
+        return Result(metrics=dict(spent), error=f"unreadable verdict: {problem}")
 
     def _fill(self, sample: Sample) -> str:
         values = {
@@ -81,30 +77,6 @@ class Judge:
         if not self._low <= score <= self._high:
             raise ValueError(f"{score:g} is outside the scale from {self._low:g} to {self._high:g}")
         return (score - self._low) / (self._high - self._low)
-
-
-def _content(reply: Any) -> str | None:
-    match reply:
-        case {"choices": [{"message": {"content": str(text)}}, *_]}:
-            return text
-        case {"choices": [{"message": {"content": list(parts)}}, *_]}:
-            texts = (part.get("text") for part in parts if isinstance(part, dict))
-            return "".join(text for text in texts if isinstance(text, str))
-    return None
-
-
-def _cut_off(reply: Any) -> str:
-    match reply:
-        case {"choices": [{"finish_reason": "length"}, *_]}:
-            return ", and it was cut off"
-    return ""
-
-
-def _tokens(reply: Any, kind: str) -> int:
-    match reply:
-        case {"usage": dict(usage)} if type(count := usage.get(kind)) is int and count >= 0:
-            return count
-    return 0
 
 
 def _json_score(text: str) -> float:

@@ -3,16 +3,16 @@
 import pytest
 import transformers
 
-from infra.errors import InputError
+from infra.settings.schema import RolloutSettings
 from tests.agent_workers.test_vllm_protocol import sampled, start  # noqa: F401
 from tests.support.vllm import FakeVllm
 
 
 @pytest.mark.parametrize("temperature", [0.005, 2.5])
-async def test_a_temperature_outside_vllms_range_is_refused(start, temperature):  # noqa: F811
-    async with FakeVllm(0) as server, start([server], f"rollout.temperature={temperature}") as run:
-        with pytest.raises(InputError, match=r"rollout\.temperature: vLLM samples only at 0\.01 to 2"):
-            await run.workers[0]
+def test_a_temperature_outside_vllms_range_is_refused_with_the_config(temperature):
+    assert RolloutSettings(temperature=temperature).temperature == temperature
+    with pytest.raises(ValueError, match=rf"`temperature` is {temperature}, and vLLM samples only at 0\.01 to 2"):
+        RolloutSettings(backend="vllm", temperature=temperature)
 
 
 async def test_a_fifth_stop_string_is_not_sent_and_still_ends_the_reply(start, tiny_model):  # noqa: F811

@@ -15,7 +15,7 @@ from infra.errors import RunError, ServerError
 from infra.serving import router
 from infra.serving.chat_model import ChatModel
 from infra.serving.replies import seconds_to_stay_away
-from infra.serving.router import _join
+from infra.serving.transport import Request, _join
 from infra.serving.waits import Waits
 from infra.settings.schema import ServerSettings
 from infra.streams.broker import Broker
@@ -36,7 +36,7 @@ def routed(redis_server, run_name):
             try:
                 yield made
             finally:
-                await made.close()
+                await made.transport.close()
 
     return to
 
@@ -82,12 +82,29 @@ async def test_an_error_inside_a_200_counts_as_its_code(scripted):
 
 
 @pytest.mark.parametrize("body", ["<html>Sign in</html>", "", "null"])
-async def test_a_200_that_is_no_json_object_is_shown(routed, body):
-    async def answer(_):
+async def test_a_200_that_is_no_json_object_is_asked_for_again_and_shown(routed, body):
+    asked = []
+
+    async def answer(request):
+        asked.append(request.path)
         return web.Response(text=body)
 
     async with RawTestServer(answer) as server, routed(f"http://127.0.0.1:{server.port}") as made:
-        with pytest.raises(ServerError, match=f"expected a JSON object, and it answered 200: {body}"):
+        with pytest.raises(ServerError, match=f"not a JSON object. The server answered 200: {body}"):
+            await ChatModel(made).chat("hi", attempts=2)
+    assert asked == ["/v1/chat/completions"] * 2
+
+
+async def test_a_reply_without_end_fails_its_request(routed):
+    async def answer(request):
+        await (response := web.StreamResponse()).prepare(request)
+        with contextlib.suppress(ConnectionError):
+            while True:
+                await response.write(b" " * 2**20)
+        return response
+
+    async with RawTestServer(answer) as server, routed(f"http://127.0.0.1:{server.port}") as made:
+        with pytest.raises(ServerError, match="reply is over 64 MiB"):
             await made.post("/classify", {})
 
 
@@ -96,7 +113,7 @@ async def test_a_200_that_is_no_json_object_is_shown(routed, body):
     [
         ({"content": None, "refusal": "I cannot help"}, "stop", "refusal: 'I cannot help'"),
         ({"content": "Half a"}, "content_filter", "refusal: 'content_filter'"),
-        ({"content": None}, "tool_calls", "no text$"),
+        ({"content": None}, "tool_calls", "no text. The server answered 200"),
         ({"content": ""}, "length", "no text, and it was cut off"),
     ],
 )
@@ -152,7 +169,7 @@ async def test_https_goes_through_the_proxy_which_never_sees_the_key(routed, mon
         for name, value in {"https_proxy": place, "http_proxy": place, "no_proxy": exempt, "KEY": "secret"}.items():
             monkeypatch.setenv(name, value)
         async with routed(f"{scheme}://127.0.0.1:{free_port()}", api_key_env="KEY") as made:
-            await made.exchange(made.replicas[0], router.Request("GET", "/v1/models", b""))
+            await made.transport.exchange(made.replicas[0], Request("GET", "/v1/models", b""))
     assert [(head.split()[0], b"secret" in head) for head in seen] == [(b"CONNECT", False)] * uses
 
 

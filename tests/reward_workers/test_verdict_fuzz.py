@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infra.messages.sample import Sample
+from infra.serving.router import Router
+from infra.serving.transport import Reply, Transport
 from reward_workers.builtins.judge import Judge
 
 BRACKETS = {"pattern": r"\[\[([^\[\]]*)\]\]", "scale": (0, 10)}
@@ -21,16 +23,15 @@ ODD = st.recursive(
 )
 
 
-class Replies:
+class Replies(Router):
     """A router whose server answers 200 with these bodies in turn."""
 
-    model = "m"
-
     def __init__(self, *bodies):
-        self._bodies = [body if isinstance(body, bytes) else json.dumps(body) for body in bodies]
+        self.model, self.transport = "m", Transport(None, None)
+        self._bodies = [body if isinstance(body, bytes) else json.dumps(body).encode() for body in bodies]
 
-    async def post(self, path, body):
-        return json.loads(self._bodies.pop(0))
+    async def send(self, request):
+        return Reply(200, self._bodies.pop(0))
 
 
 def judged(*bodies, **reading):
@@ -85,9 +86,10 @@ def test_odd_usage_does_not_spoil_a_verdict(odd):
         (saying('{"score": 0.', finish_reason="length"), {}, "it was cut off"),
         ({"choices": []}, {}, "has no text"),
         ({"error": {"message": "overloaded"}}, {}, "overloaded"),
-        (b"<html>Sign in</html>", {}, "reply is not JSON"),
-        (b"\x8b\xff", {}, "reply is not JSON"),
-        (b"[" * 10_000, {}, "reply is not JSON"),
+        (b"<html>Sign in</html>", {}, "reply is not a JSON object"),
+        (b"\x8b\xff", {}, "reply is not a JSON object"),
+        (b"[" * 10_000, {}, "reply is not a JSON object"),
+        (saying('{"score": 1}', finish_reason="content_filter"), {}, "refusal: 'content_filter'"),
         (saying({"id": 1}), {"pattern": r"\d"}, "has no text"),
         (saying('{"score": true}'), {}, "not JSON with a number"),
         (saying('[["score", 1]]'), {}, "not JSON with a number"),

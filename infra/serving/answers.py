@@ -1,0 +1,57 @@
+"""Asking for one chat completion, and reading whatever comes back."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from infra.serving.replies import json_object, tokens_in
+
+if TYPE_CHECKING:
+    from infra.serving.router import Router
+
+
+class Answer(NamedTuple):
+    text: str
+    problem: str
+    """Why there is no text to read, if there is none. Asking again may help."""
+    is_cut_off: bool
+    usage: dict[str, int]
+
+    def fault(self, cause: str) -> str:
+        """For a text that is not what was asked for."""
+        return f"{cause}{', and it was cut off' * self.is_cut_off}: {self.text[:300]!r:.300}"
+
+
+async def ask(router: "Router", request: dict[str, Any]) -> Answer:
+    """Raises ServerError if the server refuses the request."""
+    reply = await router.post("/v1/chat/completions", {"model": router.model, **request})
+    fields = json_object(reply.body)
+    choice = _first_choice(fields)
+    message = _mapping(choice.get("message"))
+    text, reason = _text(message.get("content")), choice.get("finish_reason")
+    if fields is None:
+        problem = f"the reply is not a JSON object. The server {router.transport.describe(reply)}"
+    elif message.get("refusal") or reason == "content_filter":
+        problem = f"the reply is a refusal: {message.get('refusal') or reason!r:.300}"
+    elif reason == "length" and not text:
+        problem = "the reply has no text, and it was cut off"
+    else:
+        problem = f"the reply has no text. The server {router.transport.describe(reply)}" if text is None else ""
+    usage = {kind: tokens_in(fields, kind) or 0 for kind in ("prompt_tokens", "completion_tokens")}
+    return Answer(text or "", problem, reason == "length", usage)
+
+
+def _first_choice(fields: dict[str, Any] | None) -> dict[str, Any]:
+    match fields:
+        case {"choices": [dict(choice), *_]}:
+            return choice
+    return {}
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _text(content: Any) -> str | None:
+    if isinstance(content, list):
+        texts = (_mapping(part).get("text") for part in content)
+        return "".join(text for text in texts if isinstance(text, str))
+    return content if isinstance(content, str) else None
