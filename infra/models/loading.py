@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from infra.errors import InputError
 from infra.models.chat import from_pretrained
 
 CPU = torch.device("cpu")
@@ -21,7 +22,15 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 
 def load_model(name: str, device: torch.device, dtype: torch.dtype, key: str = "model.name") -> Any:
     """Dropout stays off in training too, or the trainer would not see the policy that was sampled."""
-    return from_pretrained(AutoModelForCausalLM, name, key, dtype=dtype).to(device).eval()
+    return with_all_weights(AutoModelForCausalLM, name, key, dtype, "language model").to(device)
+
+
+def with_all_weights(loader: Any, name: str, key: str, dtype: torch.dtype | str, kind: str) -> Any:
+    """transformers would fill in what the files lack with random numbers."""
+    model, loading = from_pretrained(loader, name, key, dtype=dtype, output_loading_info=True)
+    if loading["missing_keys"]:
+        raise InputError(f"{key}: {name} is no {kind}: it has no weights for {min(loading['missing_keys'])}")
+    return model.eval()
 
 
 def move_model(model: Any, device: torch.device) -> None:

@@ -7,8 +7,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from infra.messages.sample import Sample
-from infra.models.chat import from_pretrained
-from infra.models.loading import CPU, best_device, compute_dtype, move_model
+from infra.models.loading import CPU, best_device, compute_dtype, move_model, with_all_weights
 from reward_workers.models.inputs import Input, Reader
 
 _MOST_PADDING = 1.25  # a batch's tokens with padding, over those without
@@ -21,15 +20,14 @@ class LocalModel:
         """The model stays on the CPU until `move`."""
         self._reader, self._device = Reader(name, **reading), best_device()
         self._budget = batch_tokens or (16384 if self._device.type == "cuda" else 2048)
-        options: dict[str, Any] = {
-            "dtype": dtype or compute_dtype(self._device),
-            "output_loading_info": True,
-            "key": "the reward model",
-        }
-        self._model, loading = from_pretrained(AutoModelForSequenceClassification, name, **options)
-        if loading["missing_keys"]:
-            raise ValueError(f"{name} is no reward model: it has no weights for {min(loading['missing_keys'])}")
-        self._config = self._model.eval().config.get_text_config()
+        self._model = with_all_weights(
+            AutoModelForSequenceClassification,
+            name,
+            "the reward model",
+            dtype or compute_dtype(self._device),
+            "reward model",
+        )
+        self._config = self._model.config.get_text_config()
         self._own_padding = self._config.pad_token_id
 
     def move(self, on_device: bool) -> None:

@@ -12,6 +12,7 @@ from transformers import generation
 
 from agent_workers.backends.sampler import Sampler
 from agent_workers.generation import Request
+from infra.errors import InputError
 from infra.messages.tokens import Tokens
 from infra.messages.types import Row, Ticket
 from infra.models.chat import PromptEncoder
@@ -122,6 +123,13 @@ def test_each_way_to_stop_keeps_the_sampled_ids():
             endings[re.search("(ab|7)$", tokenizer.decode(done.ids))[0]] += 1
             assert not re.search("ab|7", tokenizer.decode(done.ids[:-1]))
     assert endings.keys() == {"ab", "7"}
+
+
+def test_a_model_that_lacks_weights_is_refused(tiny_model, tmp_path):
+    model = load_model(str(tiny_model), torch.device("cpu"), torch.float32)
+    model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if "model.norm" not in k})
+    with pytest.raises(InputError, match=r"model.name: .* is no language model: it has no weights for model.norm"):
+        load_model(str(tmp_path), torch.device("cpu"), torch.float32)
 
 
 def run_single_turn(name, rows, **settings):
