@@ -1,12 +1,12 @@
 """Whether memory stays flat over a million samples, and whether `score` grows no faster than its file."""
 
 import json
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.report import COMMAND, memory_of, row
+from benchmarks.processes import COMMAND, memory_of, watched
+from benchmarks.report import row
 from benchmarks.streams import KEYS, bench
 from rewardstream import Client, Sample
 
@@ -50,14 +50,8 @@ def score_a_file(rows: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         line = json.dumps({"response": "word " * 200, "ground_truth": "e"}) + "\n"
         (file := Path(folder, "rows.jsonl")).write_text(line * rows)
-        began, peak = time.perf_counter(), 0.0
-        command = [*COMMAND, "score", str(file), "--reward", "exact"]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-            while process.poll() is None:
-                peak = max(peak, memory_of([process.pid]))
-                time.sleep(0.2)
-        assert process.returncode == 0
-        return time.perf_counter() - began, peak
+        command = [*COMMAND, "score", file, "--reward", "exact", "--out", Path(folder, "scores.jsonl")]
+        return watched(command, every=0.2)[:2]
 
 
 def main() -> None:

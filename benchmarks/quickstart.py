@@ -8,36 +8,23 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.curve import learning_curve
-from benchmarks.report import COMMAND, REPEATS, memory_of, number, peer_command, row
+from benchmarks.processes import COMMAND, peer_command, result_in, watched
+from benchmarks.report import REPEATS, number, row
 from benchmarks.workload import MODEL
 from rewardstream.launcher.cores import thread_environment, usable_cores
 
 TRL_STEPS = 2  # its steps all cost the same
 
 
-def watched(command: Sequence[Any], log: Path, is_peer: bool = False) -> tuple[float, float]:
-    """Run it, and return its seconds and its peak memory, which is read once a second."""
-    began, peak = time.monotonic(), 0.0
-    variables = os.environ | thread_environment(usable_cores()) if is_peer else None  # what `run` gives its roles
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, env=variables) as process:
-        while process.poll() is None:
-            peak = max(peak, memory_of([process.pid]))
-            time.sleep(1)
-    if process.returncode:
-        sys.exit(log.read_text())
-    return time.monotonic() - began, peak
-
-
 def run(folder: Path, *overrides: str) -> tuple[list[dict[str, Any]], float, float]:
     """A project's metrics, seconds and peak memory."""
     if not (folder / "config.yaml").exists():
         subprocess.run([*COMMAND, "init", folder], check=True, capture_output=True)
-    seconds, peak = watched([*COMMAND, "run", "--fresh", folder / "config.yaml", *overrides], folder / "log")
+    seconds, peak, _ = watched([*COMMAND, "run", "--fresh", folder / "config.yaml", *overrides], every=1)
     return [json.loads(line) for line in (folder / "runs/quickstart/metrics.jsonl").open()], seconds, peak
 
 
@@ -70,13 +57,13 @@ def main() -> None:
             found["memory"].append(peak)
             if command:
                 script = Path(__file__).parent / "peers/on_trl.py"
-                found["trl memory"].append(
-                    watched([*command, script, MODEL, folder, str(TRL_STEPS)], folder / "log", is_peer=True)[1]
-                )
-                found["trl"].append(json.loads((folder / "log").read_text().rpartition("RESULT")[2].splitlines()[0]))
+                variables = thread_environment(usable_cores())  # what `run` gives its roles
+                trl = watched([*command, script, MODEL, folder, str(TRL_STEPS)], every=1, variables=variables)
+                found["trl memory"].append(trl.peak_memory)
+                found["trl"].append(result_in(trl.output))
     for work, key, other in (
         ("Quickstart, s a step", "all", "trl"),
         ("The same in steps 2 to 10, when most groups have signal", "early", "trl"),
         ("Quickstart, peak MB", "memory", "trl memory"),
     ):
-        row(work, found[key], "TRL" if command else "TRL (not run)", found[other] or [float("nan")] * REPEATS)
+        row(work, found[key], "TRL", found[other])

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.peers import on_rq
-from benchmarks.report import COMMAND, REPEATS, memory_of, peer_command, row
+from benchmarks.processes import COMMAND, memory_of, peer_command, result_in
+from benchmarks.report import REPEATS, row
 from benchmarks.streams import REWARDS, bench, entries, samples
 from benchmarks.workload import JUDGED, MODEL, latencies
 from rewardstream import Client
@@ -94,7 +95,7 @@ def verl(command: list[str]) -> Figures:
     done = subprocess.run([*command, script, model, REWARDS], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    figures = json.loads(done.stdout.rpartition("RESULT")[2].splitlines()[0])
+    figures = result_in(done.stdout)
     return {f"verl {key}": value for key, value in {**figures, "start": figures["first_score_at"] - began}.items()}
 
 
@@ -125,7 +126,4 @@ def main() -> None:
         ("A worker with its children, MB", "worker_memory", "a worker of verl", "verl worker_memory"),
         ("Two workers and Redis, MB", "memory", "verl with Ray", "verl memory"),
     ):
-        if found[other]:
-            row(work, found[key], peer, found[other])
-        else:
-            row(work, found[key], f"{peer} (not run)", [float("nan")] * REPEATS)
+        row(work, found[key], peer, found[other])

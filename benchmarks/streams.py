@@ -15,7 +15,7 @@ from typing import Any
 import hiredis
 import redis
 
-from benchmarks.report import COMMAND
+from benchmarks.processes import COMMAND
 from benchmarks.workload import MODEL, PROMPT_TOKENS, RESPONSE_TOKENS, latencies, token_ids
 from infra.messages.codec import encode
 from infra.messages.sample import Sample

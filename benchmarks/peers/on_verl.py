@@ -18,7 +18,7 @@ import verl
 from hydra import compose, initialize_config_dir
 from verl.experimental.reward_loop import RewardLoopManager
 
-from benchmarks.report import memory_of
+from benchmarks.processes import memory_of
 from benchmarks.workload import JUDGED, PROMPT_TOKENS, latencies, token_ids
 
 
