@@ -8,8 +8,6 @@ from typing import Any
 from infra.streams.broker import Broker
 from infra.streams.keys import POOL, SHADOW
 
-_SHADOW = SHADOW.encode()
-
 
 class Pace:
     def __init__(self, broker: Broker) -> None:
@@ -23,7 +21,8 @@ class Pace:
             await asyncio.sleep(interval)
             pools = await self._pools() if is_waiting() else {}
             finished = {
-                name: sum(_count(g, b"entries-read") - g[b"pending"] for g in groups) for name, groups in pools.items()
+                name: sum((g.get(b"entries-read") or 0) - g[b"pending"] for g in groups)
+                for name, groups in pools.items()
             }
             queued = {name for name, groups in pools.items() if any(group.get(b"lag") != 0 for group in groups)}
             busy = queued | {name for name, groups in pools.items() if any(group[b"pending"] for group in groups)}
@@ -34,12 +33,9 @@ class Pace:
 
     async def slowest(self) -> str:
         """The name of the consumer group that keeps the most in `trajectories`."""
-        groups = [
-            g
-            for g in await self._broker.groups_of(self._broker.keys.trajectories)
-            if not g[b"name"].startswith(_SHADOW)
-        ]
-        backlogs = {group[b"name"].decode(): _count(group, b"lag") + group[b"pending"] for group in groups}
+        stream = self._broker.keys.trajectories
+        names = [group[b"name"].decode() for group in await self._broker.groups_of(stream)]
+        backlogs = {name: await self._broker.backlog(stream, name) for name in names if not name.startswith(SHADOW)}
         return repr(max(backlogs, key=backlogs.__getitem__, default="pool:…"))
 
     async def _pools(self) -> dict[str, list[dict[bytes, Any]]]:
@@ -49,7 +45,3 @@ class Pace:
             if (name := group[b"name"].decode()).startswith(POOL):
                 pools[name] = [group, *await self._broker.groups_of(keys.groups(name.removeprefix(POOL)))]
         return pools
-
-
-def _count(group: dict[bytes, Any], field: bytes) -> int:
-    return int(group.get(field) or 0)

@@ -42,7 +42,7 @@ class Page:
 
 
 class Journal:
-    def __init__(self, output: OutputFolder, fence: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, output: OutputFolder, fence: Callable[[], None]) -> None:
         self._folder, self._fence = output.journal, fence
 
     def last_step(self) -> int:

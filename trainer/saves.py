@@ -27,7 +27,7 @@ class Saved(BaseModel):
 
 
 class Saves:
-    def __init__(self, output: OutputFolder, keep: int, fence: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, output: OutputFolder, keep: int, fence: Callable[[], None]) -> None:
         """Raises InputError if the newest cannot be read."""
         self._folder, self._keep, self._fence = output.checkpoints, keep, fence
         self.path: Path | None = max(numbered(self._folder), default=(0, None))[1]

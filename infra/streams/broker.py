@@ -21,16 +21,12 @@ from redis.backoff import NoBackoff
 from infra.errors import InputError
 from infra.messages.codec import Fields
 from infra.streams.address import Address
+from infra.streams.causes import is_outage, mistake_behind
 from infra.streams.keys import Keys
 
 log = logging.getLogger(__name__)
 
-_OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.OutOfMemoryError, exceptions.ReadOnlyError)
-_CLUSTER_OUTAGES = (exceptions.ClusterError, exceptions.TryAgainError, exceptions.RedisClusterException)
 _FIRST_DELAY, _LONGEST_DELAY = 0.05, 1.0
-# It cannot write to its disk; a script is running; it has too few replicas; it became a replica during a read.
-_OUTAGE_REPLIES = ("MISCONF", "BUSY ", "NOREPLICAS", "UNBLOCKED force")
-_DENIALS_IN_SCRIPTS = ("The user executing the script", "ACL failure in script")  # Redis 7.0; later ones
 # redis-py closes a connection that gets one of these. After a failover, the host's name leads to another server.
 _WORTH_A_NEW_CONNECTION = (
     exceptions.ConnectionError,
@@ -55,7 +51,7 @@ class Broker:
         self.reconnects = 0
         """How often a connection has broken. The server may be another since, with less data."""
         self._groups: dict[tuple[str, str], None] = {}
-        address = Address.parse(url)
+        self._address = address = Address.parse(url)
         self._timeout = float(address.options.get("socket_timeout", 30))
         connections = address.options.get("max_connections") or _CONNECTIONS
         once = Retry(NoBackoff(), 0, _WORTH_A_NEW_CONNECTION)
@@ -93,7 +89,7 @@ class Broker:
                         await self._check_the_server()
                     reply = await self._send(command)
             except (exceptions.RedisError, exceptions.RedisClusterException) as error:
-                if mistake := self._mistake_behind(error):
+                if mistake := mistake_behind(error, self._address):
                     raise InputError(mistake) from error
                 if not is_outage(error):
                     raise
@@ -110,23 +106,6 @@ class Broker:
                         log.warning("Redis at %s is back", self.address)
                     self.outage, self._outage_logged = None, False
                 return reply
-
-    def _mistake_behind(self, error: Exception) -> str | None:
-        """What is wrong with `redis.url`, if that is the cause."""
-        if isinstance(error, exceptions.NoPermissionError) or str(error).startswith(_DENIALS_IN_SCRIPTS):
-            return f"Redis at {self.address} does not let the user of redis.url do this: {error}"
-        if any(isinstance(cause, exceptions.AuthenticationError) for cause in (error, error.__cause__)):
-            return f"Redis at {self.address} refused the user or password of redis.url"
-        # Of each Sentinel's error, redis-py keeps only the text.
-        if self._sentinels and str(error).count("AuthenticationError") >= len(self._sentinels.sentinels):
-            return f"redis.url: the Sentinels at {self.address} refused the login. Give ?sentinel_password=PASSWORD"
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            return f"redis.url: {error} Name its authority with ?ssl_ca_certs=FILE"
-        if isinstance(error, exceptions.AskError) and not self._is_cluster:
-            return f"Redis at {self.address} is part of a Cluster. Use redis+cluster://"
-        if "DB index" in str(error):
-            return f"redis.url: Redis at {self.address} has no database of that number"
-        return None
 
     async def _check_the_server(self) -> None:
         info: dict[str, str] = {}
@@ -203,11 +182,6 @@ class Broker:
     def block(self, seconds: float) -> int:
         """The BLOCK argument for a wait of up to `seconds`, kept below the socket's time-out."""
         return max(1, int(1000 * min(seconds, self._timeout / 2)))
-
-
-def is_outage(error: Exception) -> bool:
-    """Whether the same call may succeed later."""
-    return isinstance(error, (*_OUTAGES, *_CLUSTER_OUTAGES)) or str(error).startswith(_OUTAGE_REPLIES)
 
 
 def as_dict(flat: Sequence[Any]) -> dict[bytes, Any]:

@@ -25,7 +25,7 @@ from infra.processes import die_with, python_module
 from infra.settings.config import Config
 from infra.settings.load import load_config
 from infra.streams.address import Address
-from infra.streams.broker import is_outage
+from infra.streams.causes import is_outage
 from infra.streams.keys import Keys
 from rewardstream.launcher.server import find_redis
 from rewardstream.score import SOME_FAILED
