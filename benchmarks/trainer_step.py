@@ -3,6 +3,8 @@
 import random
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -41,31 +43,34 @@ def our_backward(learner: Learner, batch: Batch) -> None:
     learner.update(batch, Objective(SETTINGS, Loss(SETTINGS), 128), learning_rate=0.0)
 
 
-def plain_backward(learner: Learner, batch: Batch) -> None:
+def plain_backward(model: Any, batch: Batch) -> None:
     """One row for each sample, a group at a time, with logits at the response's positions."""
-    model, dtype = learner.policy.model, compute_dtype(best_device())
+    dtype = compute_dtype(best_device())
     for group in batch.groups:
         ids = pad_sequence([torch.tensor(s.ids, dtype=torch.long) for s, _ in group], batch_first=True).to(model.device)
         length = len(group[0][0].log_probs)
         with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
             logits = model(ids[:, :-1], logits_to_keep=length, use_cache=False).logits
         torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), ids[:, -length:].flatten()).backward()
+    model.zero_grad()
 
 
-def seconds(step: Callable[[Learner, Batch], object], learner: Learner, batch: Batch) -> float:
+def seconds(step: Callable[[Batch], None], batch: Batch) -> float:
     began = time.perf_counter()
-    step(learner, batch)
-    next(learner.policy.parameters()).sum().item()  # waits for the device
-    elapsed = time.perf_counter() - began
-    learner.optimizer.zero_grad()
-    return elapsed
+    step(batch)
+    torch.zeros(1, device=best_device()).item()  # waits for the device
+    return time.perf_counter() - began
 
 
 def main() -> None:
-    learner = Learner(Policy(load_model(MODEL, CPU, torch.float32), RolloutSettings(), 4096).to(best_device()), Ranks())
-    our_backward(learner, make_batch(1, 8, 2))
+    policy = Policy(load_model(MODEL, CPU, torch.float32), RolloutSettings(), 4096)
+    policy.recompute_activations(all_of_them=False)
+    learner, model = Learner(policy.to(best_device()), Ranks()), load_model(MODEL, best_device(), torch.float32)
+    steps = (partial(our_backward, learner), partial(plain_backward, model))
+    for step in steps:
+        step(make_batch(1, 8, 2))
     for shape in SHAPES:
         batch = make_batch(*shape)
-        pairs = [[seconds(step, learner, batch) for step in (our_backward, plain_backward)] for _ in range(REPEATS)]
+        pairs = [[seconds(step, batch) for step in steps] for _ in range(REPEATS)]
         ours, plain = zip(*pairs, strict=True)
         row("The trainer's pass on {} x 8 samples of {} + {} tokens, s".format(*shape), ours, "transformers", plain)

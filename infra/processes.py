@@ -57,6 +57,12 @@ def tune_for_many_messages() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**24)
 
 
+def give_back_free_memory() -> None:
+    """Before a rest. glibc would keep as much as the largest batch has ever needed."""
+    if malloc_trim := getattr(_libc, "malloc_trim", None):
+        malloc_trim(0)
+
+
 def describe_exit(status: int) -> str:
     """Finish the sentence "the process …"."""
     if status >= 0:

@@ -51,6 +51,10 @@ class Learner:
         self._wrapper: nn.Module | None = None
         self.trained = {name: p for name, p in policy.model.named_parameters() if p.requires_grad}
         self.optimizer = torch.optim.AdamW(self.trained.values(), fused=True)
+        lookup, head = policy.model.get_input_embeddings(), policy.model.get_output_embeddings()
+        if ranks.count == 1 and lookup.weight is head.weight:
+            # Its few rows are added to the head's gradient, with no second matrix. DDP would expect a sparse sum.
+            lookup.sparse = True
 
     def update(self, batch: Batch, objective: Objective, learning_rate: float) -> Update:
         """A batch without signal changes nothing, and nor does a gradient that is not finite."""

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from infra.messages.tokens import Tokens
@@ -17,6 +16,7 @@ from infra.settings.schema import RolloutSettings
 from trainer import attention
 from trainer.head import chunked_log_probs, logits_of
 from trainer.packing import Pack, plain_pack, shared_packs
+from trainer.recompute import recompute_all, recompute_the_cheap
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +39,8 @@ class Policy(nn.Module):
     def layers(self) -> list[nn.Module]:
         return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
-    def recompute_activations(self) -> None:
-        """Gradient checkpointing. That of transformers works only in training mode, which would turn dropout on."""
-        for layer in self.layers():
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    def recompute_activations(self, all_of_them: bool) -> None:
+        (recompute_all if all_of_them else recompute_the_cheap)(self.layers())
 
     def packs(self, groups: Sequence[Sequence[Tokens]]) -> Iterator[Pack]:
         shared = []

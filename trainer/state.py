@@ -119,8 +119,8 @@ class ModelState:
         for parameter in model.parameters():
             if not parameter.requires_grad:
                 parameter.data = parameter.data.to(compute_dtype(device))
-        if trained and settings.gradient_checkpointing:
-            policy.recompute_activations()
+        if trained:
+            policy.recompute_activations(all_of_them=settings.gradient_checkpointing)
         if self._sharded:
             self._ranks.shard(policy, policy.layers())
         return policy.to(device)

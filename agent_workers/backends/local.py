@@ -11,6 +11,7 @@ from agent_workers.publications import Publications
 from infra.models.chat import PromptEncoder
 from infra.models.loading import CPU, best_device, compute_dtype, load_model, move_model
 from infra.models.weights import load_published
+from infra.processes import give_back_free_memory
 from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.streams.turns import GENERATE, TurnTaker
@@ -57,6 +58,8 @@ class LocalBackend:
             await self._generate_a_batch()
             if self._waiting:
                 self._arrival.set()
+            else:
+                give_back_free_memory()
 
     async def _generate_a_batch(self) -> None:
         waiting = sorted((pair for pair in self._waiting if not pair[1].done()), key=lambda pair: pair[0].urgency)

@@ -78,9 +78,10 @@ def batch_of(groups, **changes):
 
 
 def make_learner(model, budget=4096, device="cpu", recompute=False):
+    """`recompute` is `gradient_checkpointing`, or None to keep every activation."""
     policy = Policy(model, RolloutSettings(temperature=TEMPERATURE), budget)
-    if recompute:
-        policy.recompute_activations()
+    if recompute is not None:
+        policy.recompute_activations(all_of_them=recompute)
     return Learner(policy.to(device), Ranks())
 
 

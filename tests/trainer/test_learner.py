@@ -165,9 +165,27 @@ def test_logits_are_never_all_kept_and_recomputing_keeps_less(monkeypatch):
             policy(pack)
         return shapes
 
-    plain, recomputed = kept(), kept(recompute=True)
-    assert not [shape for shape in plain if shape and shape[-1] == VOCABULARY]
-    assert sum(shape.numel() for shape in recomputed) < sum(shape.numel() for shape in plain) / 4
+    found = [kept(recompute=recompute) for recompute in (None, False, True)]
+    assert not [shape for shape in found[0] if shape and shape[-1] == VOCABULARY]
+    everything, by_default, least = (sum(shape.numel() for shape in shapes) for shapes in found)
+    assert least < everything / 4 < by_default < everything * 3 / 4
+
+
+def test_recomputing_under_autocast_gives_the_same_gradient(monkeypatch):
+    monkeypatch.setattr("trainer.policy.compute_dtype", lambda device: torch.bfloat16)
+    (_, [expected]), *others = (
+        gradients_of(make_learner(make_model(), recompute=recompute), make_groups(LENGTHS["short"]))
+        for recompute in (None, False, True)
+    )
+    assert max(distance(gradient, expected) for _, [gradient] in others) < 1e-5
+
+
+@pytest.mark.parametrize(("architecture", "tied"), [("llama", True), ("qwen3", False)])
+def test_only_a_tied_embedding_is_looked_up_sparsely_and_the_optimizer_gets_dense_gradients(architecture, tied):
+    learner, layouts = make_learner(make_model(architecture)), set()
+    learner.optimizer.register_step_pre_hook(lambda *_: layouts.update(p.grad.layout for p in learner.trained.values()))
+    update(learner, make_groups(LENGTHS["short"]))
+    assert (learner.policy.model.get_input_embeddings().sparse, layouts) == (tied, {torch.strided})
 
 
 def test_chunks_keep_each_positions_own_history_and_give_its_entropy(monkeypatch):
