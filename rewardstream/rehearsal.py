@@ -63,7 +63,7 @@ async def check_policy_servers(config: Config) -> None:
         if config.rollout.backend == "vllm":
             check_program("rollout", config.rollout.command)
         return
-    from agent_workers.backends.replica import ADVICE
+    from agent_workers.backends.replica import advice_on
 
     transport = Transport(config.rollout.api_key_env, timeout=None)
     try:
@@ -74,7 +74,7 @@ async def check_policy_servers(config: Config) -> None:
                 if asking.cancelled() or (reply := asking.result()) is None:
                     raise RunError(f"rollout.urls: {replica.url} does not answer")
                 if reply.status != 200:
-                    advice = ADVICE.get(reply.status, "Its log may say more")
+                    advice = advice_on(reply.status, path)
                     raise RunError(f"rollout.urls: {replica.url}{path} {transport.describe(reply)}. {advice}")
             print(f"policy: {replica.url} answers")
     finally:

@@ -30,7 +30,12 @@ CHECK_EVERY = 2.0
 ANSWER_SECONDS = 60.0
 _LOAD_SECONDS = 1800.0
 _CACHE_RESETS, _UPDATE_ATTEMPTS = 10, 3
-ADVICE = {**dict.fromkeys((401, 403), "Check rollout.api_key_env"), 404: "It needs VLLM_SERVER_DEV_MODE=1"}
+
+
+def advice_on(status: int, route: str) -> str:
+    if status == 404:
+        return "Is the URL that of a vLLM server?" if route == "/v1/models" else "It needs VLLM_SERVER_DEV_MODE=1"
+    return "Check rollout.api_key_env" if status in (401, 403) else "Its log may say more"
 
 
 class Serving(NamedTuple):
@@ -208,9 +213,9 @@ class PolicyReplica:
         if reply is None or reply.status in (408, 429) or reply.status > 500 or (reply.status == 500 and not advice):
             raise _Away
         if reply.status != 200:
-            usual = ADVICE.get(reply.status, "Its log may say more")
             route = path.partition("?")[0]
-            raise RunError(f"{self._replica.url}{route} {self._transport.describe(reply)}. {advice or usual}")
+            advice = advice or advice_on(reply.status, route)
+            raise RunError(f"{self._replica.url}{route} {self._transport.describe(reply)}. {advice}")
         return json.loads(reply.body) if reply.content_type == "application/json" and reply.body else None
 
 

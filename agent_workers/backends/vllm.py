@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from agent_workers.backends.replica import ADVICE, PolicyReplica, Serving
+from agent_workers.backends.replica import PolicyReplica, Serving, advice_on
 from agent_workers.generation import Completion, Request
 from agent_workers.publications import Publications
 from infra.errors import InputError, RunError, ServerError
@@ -23,6 +23,7 @@ from infra.streams.turns import GENERATE, TurnTaker
 from infra.tasks import race, together
 
 _ATTEMPTS = 3  # of a request that gets a 5xx from a replica which answers another
+_COMPLETIONS = "/v1/completions"
 _RETRY_SECONDS = 0.05
 _STOP_STRINGS = 4  # vLLM refuses a request with more
 
@@ -98,7 +99,7 @@ class VllmBackend:
                     if (room := min(request.max_tokens, serving.context - len(request.prompt)) - len(ids)) < 1:
                         return serving, None
                     body = json.dumps(self._body(request, ids, serving.model, room)).encode()
-                    reply = await replica.unless_lost(transport.Request("POST", "/v1/completions", body))
+                    reply = await replica.unless_lost(transport.Request("POST", _COMPLETIONS, body))
                 if serving and reply and (reply.status >= 500 or reply.status == 404):
                     # A 404 may be for an adapter that an update has just replaced.
                     reply = reply if await replica.can_generate(serving) else None
@@ -109,7 +110,7 @@ class VllmBackend:
                 return serving, json.loads(reply.body)["choices"][0]
             problem = f"{chosen.url} {self._router.transport.describe(reply)}"
             if reply.status in (401, 403):
-                raise RunError(f"{problem}. {ADVICE[reply.status]}")
+                raise RunError(f"{problem}. {advice_on(reply.status, _COMPLETIONS)}")
             attempts += reply.status != 503  # which a server may have said while it was paused
             if reply.status < 500 or attempts == _ATTEMPTS:
                 raise ServerError(problem)

@@ -15,7 +15,7 @@ class FakeVllm:
         self.seconds_per_token, self.context, self.port = seconds_per_token, context, 0
         self.loads, self.requests, self.events = [], [], []
         self.ignores_loads = self.raw_log_probs = False
-        self.refuses = lambda body: None
+        self.refuses, self.statuses = lambda body: None, {}
         self.forget()
 
     def forget(self):
@@ -42,6 +42,8 @@ class FakeVllm:
         await self.answering.wait()
         body = await request.json() if request.can_read_body else {}
         self.events.append(request.path)
+        if request.path in self.statuses:
+            return web.Response(status=self.statuses[request.path])
         match request.path:
             case "/weight_info":
                 return web.json_response({"weight_version": self.version})
