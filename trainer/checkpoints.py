@@ -29,7 +29,7 @@ def load_tensors(learner: Learner, folder: Path) -> None:
     missing = set(learner.trained)
     try:
         for path in folder.glob("*.safetensors"):
-            with safe_open(path, framework="pt", backend="pread") as file:
+            with safe_open(path, framework="pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     name, _, kind = key.partition("/")
                     parameter, value = learner.trained[name], file.get_tensor(key)

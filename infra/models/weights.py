@@ -29,10 +29,13 @@ def save_adapter(tensors: dict[str, torch.Tensor], config: Any, folder: Path) ->
 
 @torch.no_grad()
 def load_weights(model: torch.nn.Module, folder: Path) -> None:
-    """Raises FileNotFoundError before it changes anything. Once open, the file may be deleted without harm."""
+    """Raises FileNotFoundError before it changes anything. Once open, the file may be deleted without harm.
+
+    It is mapped: the `pread` backend would hold the GIL while it reads, so a slow disk would cost a lease.
+    """
     with contextlib.ExitStack() as stack:
         paths = sorted(folder.glob("model-*.safetensors")) or [folder / FILE_NAME]  # a checkpoint has one for each rank
-        files = [stack.enter_context(safe_open(path, framework="pt", backend="pread")) for path in paths]
+        files = [stack.enter_context(safe_open(path, framework="pt")) for path in paths]
         homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
         for name, parameter in model.named_parameters():
             parameter.copy_(homes[name].get_tensor(name))
