@@ -39,9 +39,9 @@ class Producer:
 
         encoder = PromptEncoder(config.model.name, config.rollout)
         self.train, self.held_out = within_limit(train, encoder, config), within_limit(held_out, encoder, config)
-        log.info("%d prompts to train on, and %d to evaluate on", len(self.train), len(self.held_out))
 
     async def serve(self, broker: Broker) -> None:
+        log.info("%d prompts to train on, and %d to evaluate on", len(self.train), len(self.held_out))
         digest = hashlib.sha256()
         for row in self.train:
             digest.update(pack(row.prompt))
