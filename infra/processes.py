@@ -6,6 +6,7 @@ import ctypes
 import gc
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,12 +23,24 @@ def python_module(module: str) -> list[str]:
 
 
 async def spawn(command: Sequence[str], **options: Any) -> asyncio.subprocess.Process:
-    """Start a process in a process group of its own, which Ctrl-C does not reach and `kill_group` ends.
+    """Start a process in a process group of its own, which Ctrl-C does not reach.
 
-    On Linux the kernel kills it when the calling thread ends, also by SIGKILL.
+    The whole group is killed when that process, the event loop or our own process ends, also by SIGKILL.
     """
     options |= {"stdin": asyncio.subprocess.DEVNULL, "start_new_session": True, "preexec_fn": die_with(os.getpid())}
-    return await asyncio.create_subprocess_exec(*command, **options)
+    process = await asyncio.create_subprocess_exec(*command, **options)
+    # The kernel would kill only the process, and leave what it started, such as vLLM's engine on a GPU.
+    # However we end, this shell's input closes.
+    sweep = ["/bin/sh", "-c", f"read _; kill -s KILL -- -{process.pid} 2>/dev/null"]
+    sweeper = subprocess.Popen(sweep, stdin=subprocess.PIPE, start_new_session=True)
+
+    def finish(_: object) -> None:
+        kill_group(process)
+        with sweeper:
+            sweeper.kill()
+
+    asyncio.create_task(process.wait()).add_done_callback(finish)
+    return process
 
 
 def die_with(parent: int) -> Callable[[], None]:

@@ -35,9 +35,6 @@ class ChildChannel:
         self._process, (self._reader, self._writer) = process, streams
         self._messages = unpacker(max_buffer_size=0)
         self._ending: str | None = None
-        # Processes that it forked would keep the socket open after its death.
-        self._exit = asyncio.create_task(process.wait())
-        self._exit.add_done_callback(lambda _: kill_group(process))
         self._watch = asyncio.create_task(self._watch_memory(memory_mb)) if memory_mb else None
 
     @classmethod
@@ -69,10 +66,10 @@ class ChildChannel:
     async def close(self) -> str:
         if self._watch:
             self._watch.cancel()
-        if not self._exit.done():
+        if self._process.returncode is None:
             kill_group(self._process)
         self._writer.close()
-        status = await asyncio.shield(self._exit)
+        status = await self._process.wait()
         return self._ending or describe_exit(status)
 
     async def _watch_memory(self, limit_mb: int) -> None:

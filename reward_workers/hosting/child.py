@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -22,8 +21,6 @@ def main() -> None:
     channel.set_inheritable(False)
     with contextlib.suppress(OSError):  # when Linux runs out of memory, let it kill us and not the worker
         Path("/proc/self/oom_score_adj").write_text("1000")
-    # However this process ends, the shell's input closes, and it kills what the reward has started.
-    _sweeper = subprocess.Popen(["/bin/sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE)
     replies = _Replies(channel)
     host, messages = Host(replies.send), unpacker(max_buffer_size=0)
 

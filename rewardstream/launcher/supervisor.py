@@ -131,7 +131,6 @@ class Supervisor:
         loop.add_reader(ready_in, on_ready)
         try:
             status = await process.wait()
-            kill_group(process)
             await asyncio.wait([relay], timeout=1)
             return status
         finally:

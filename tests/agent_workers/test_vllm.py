@@ -1,8 +1,10 @@
 """Whole runs on real vLLM servers."""
 
 import json
+from urllib.request import urlopen
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.files import eval_lines, step_lines
 from tests.support.parts import peer_command
@@ -27,12 +29,33 @@ def quickstart(commands, *overrides):
     )
 
 
+def servers_of(commands):
+    return [process for process in commands.living() if "--logprobs-mode" in process.cmdline()]
+
+
+def requests_running(server):
+    words = server.cmdline()
+    with urlopen(f"http://127.0.0.1:{words[words.index('--port') + 1]}/metrics") as page:
+        families = text_string_to_metric_families(page.read().decode())
+    return sum(s.value for family in families if family.name == "vllm:num_requests_running" for s in family.samples)
+
+
+def test_the_engine_does_not_outlive_a_killed_run(commands, tmp_path, real_model):
+    run = commands.start(*quickstart(commands, "data.eval=null"))
+    wait_for(lambda: step_lines(tmp_path) or run.poll() is not None, 900)
+    [server] = servers_of(commands)
+    started = server.children(recursive=True)
+    assert any("EngineCore" in process.name() for process in started)
+    run.kill()
+    wait_for(lambda: not any(process.is_running() and process.status() != "zombie" for process in started), 10)
+
+
 def test_the_quickstart_learns_while_one_of_two_replicas_is_killed(commands, tmp_path, real_model):
     run = commands.start(*quickstart(commands, "rollout.replicas=2"))
     wait_for(lambda: len(step_lines(tmp_path)) >= 8 or run.poll() is not None, 900)
-    servers = [process for process in commands.living() if "--logprobs-mode" in process.cmdline()]
+    servers = servers_of(commands)
     assert len(servers) == 2, run.log.read_text()
-    wait_for(lambda: servers[0].cpu_percent(0.2) > 20)
+    wait_for(lambda: requests_running(servers[0]))
     servers[0].kill()
     assert run.wait() == 0, run.log.read_text()
     assert [(line["step"], line["samples/trained"]) for line in step_lines(tmp_path)] == [(n, 64) for n in range(1, 31)]

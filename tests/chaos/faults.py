@@ -33,7 +33,7 @@ def kill_a_reward(world, chance):
     world.wait_for(lambda: "scoring with" in world.processes[role].log.read_text())
     world.send(200)
     time.sleep(chance.uniform(0.02, 0.2))
-    chance.choice(worker.children()).kill()
+    chance.choice([child for child in worker.children() if child.name() != "sh"]).kill()
     world.settle()
 
 

@@ -10,7 +10,7 @@ from tests.support.parts import public_data
 from tests.support.processes import REWARDSTREAM, wait_for
 
 REWARDS = """
-    import subprocess, time
+    import os, subprocess, time
 
     def act(sample):
         print("a reward may print")
@@ -103,10 +103,18 @@ def test_a_judge_that_always_throttles_fails_the_rows_in_the_end(commands, tmp_p
     assert (line["status"], line["reward"]) == ("failed", None) and "answered 429" in line["error"]
 
 
-@pytest.mark.parametrize(("number", "detached", "status"), [(signal.SIGINT, True, 130), (signal.SIGKILL, False, -9)])
+@pytest.mark.parametrize(
+    ("number", "action", "status"),
+    [
+        (signal.SIGINT, "subprocess.run(['sleep', '99'], start_new_session=True)", 130),
+        (signal.SIGKILL, "subprocess.run(['sleep', '99'])", -9),
+        (signal.SIGKILL, "os.fork(), subprocess.run(['sleep', '99'])", -9),
+    ],
+    ids=["a session of its own", "a program", "a fork"],
+)
 @pytest.mark.slow
-def test_a_signal_leaves_no_process(commands, tmp_path, number, detached, status):
-    write_jsonl(tmp_path / "in.jsonl", [{"response": f"subprocess.run(['sleep', '99'], start_new_session={detached})"}])
+def test_a_signal_leaves_no_process(commands, tmp_path, number, action, status):
+    write_jsonl(tmp_path / "in.jsonl", [{"response": action}])
     score = commands.start("score", "in.jsonl", "--reward", "r.py:act")
     wait_for(lambda: any(process.name() == "sleep" for process in commands.living()))
     score.send_signal(number)

@@ -93,7 +93,11 @@ class Commands:
         return self
 
     def __exit__(self, *_):
-        for process in [*self.living(), *self._started]:  # redis-server overwrites its environment
+        marked, descendants = self.living(), []
+        for process in marked:  # redis-server and vLLM's engine overwrite their environment
+            with contextlib.suppress(psutil.Error):
+                descendants += process.children(recursive=True)
+        for process in [*marked, *descendants, *self._started]:
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
