@@ -26,6 +26,7 @@ async def spawn(command: Sequence[str], **options: Any) -> asyncio.subprocess.Pr
     """Start a process in a process group of its own, which Ctrl-C does not reach.
 
     The whole group is killed when that process, the event loop or our own process ends, also by SIGKILL.
+    On Linux the process also dies with the calling thread.
     """
     options |= {"stdin": asyncio.subprocess.DEVNULL, "start_new_session": True, "preexec_fn": die_with(os.getpid())}
     process = await asyncio.create_subprocess_exec(*command, **options)
@@ -35,7 +36,7 @@ async def spawn(command: Sequence[str], **options: Any) -> asyncio.subprocess.Pr
     sweeper = subprocess.Popen(sweep, stdin=subprocess.PIPE, start_new_session=True)
 
     def finish(_: object) -> None:
-        kill_group(process)
+        kill_group(process)  # its forks would keep its sockets and pipes open, and so hide its death
         with sweeper:
             sweeper.kill()
 

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.files import eval_lines, step_lines
 from tests.support.parts import peer_command
-from tests.support.processes import wait_for
+from tests.support.processes import have_ended, wait_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(2400)]
 
@@ -47,7 +47,7 @@ def test_the_engine_does_not_outlive_a_killed_run(commands, tmp_path, real_model
     started = server.children(recursive=True)
     assert any("EngineCore" in process.name() for process in started)
     run.kill()
-    wait_for(lambda: not any(process.is_running() and process.status() != "zombie" for process in started), 10)
+    wait_for(lambda: have_ended(started), 10)
 
 
 def test_the_quickstart_learns_while_one_of_two_replicas_is_killed(commands, tmp_path, real_model):

@@ -12,7 +12,7 @@ import pytest
 from rewardstream import Client, InputError, RunError, Sample, Score
 from tests.support.files import write_code
 from tests.support.parts import peer_command
-from tests.support.processes import eventually, wait_for
+from tests.support.processes import eventually, have_ended, wait_for
 
 REWARD = "import time\ndef act(sample): return eval(sample.response)"
 
@@ -46,7 +46,7 @@ def test_a_client_may_be_started_on_one_thread_and_used_on_another_and_leaves_no
         ).result()
         started = set(psutil.Process().children(recursive=True)) - before
     assert score == Score(status="scored", reward=1.0, rewards={"math": 1.0}, metrics={}, error=None)
-    wait_for(lambda: not any(process.is_running() and process.status() != "zombie" for process in started), 5)
+    wait_for(lambda: have_ended(started), 5)
     with pytest.raises(RunError, match="closed"):
         client.score([])
 

@@ -26,6 +26,10 @@ async def eventually(condition, seconds=20):
     return await asyncio.to_thread(wait_for, condition, seconds)
 
 
+def have_ended(processes):
+    return not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
+
+
 def answers(client):
     with contextlib.suppress(redis.RedisError):
         return client.ping()
