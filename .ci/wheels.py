@@ -15,8 +15,8 @@ ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "wheels"
 # The GPU machine must have these packages already, because they are large and must suit its driver and each other.
 EXPECTED = ("torch", "transformers", "accelerate", "peft", "numpy", "safetensors")
-# These packages are for Parquet files, data sets on the hub and the reward `math`, which no GPU test uses.
-UNUSED = ("datasets", "pyarrow", "math-verify")
+# These are for Parquet files, data sets on the hub, the reward `math` and the dashboard, which no GPU test uses.
+UNUSED = ("datasets", "pyarrow", "math-verify", "duckdb", "plotly")
 TOOLS = ["pytest", "pytest-timeout", "hypothesis"]
 OLDEST_GLIBC, NEWEST_GLIBC = 17, 28
 
