@@ -1,7 +1,7 @@
 """Finds, checks and converts the columns of one raw row."""
 
 import math
-import re
+from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -15,7 +15,10 @@ _BOOLEAN = TypeAdapter(bool)
 
 def normalized_name(name: str) -> str:
     """Return a column's name without letter case or separators, so that `Ground Truth` matches `ground_truth`."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
+    return "".join(name.replace("_", "").replace("-", "").split()).casefold()
+
+
+_normalized_column = cache(normalized_name)  # Only for the columns that we look for. A row's own names are unbounded.
 
 
 class RowParser:
@@ -28,6 +31,7 @@ class RowParser:
         self.place = place
         self.rest = dict(values)
         self._names = list(values)
+        self._normalized_names: set[str] | None = None
         if is_too_deep(values):
             raise InputError(f"{place} {TOO_DEEP}")
 
@@ -40,6 +44,10 @@ class RowParser:
         return None if isinstance(value, float) and math.isnan(value) else value
 
     def _take(self, column: str) -> Any:
+        if column in self.rest:
+            return self.rest.pop(column)
+        if "." not in column and not self._has(column):
+            return None
         if (key := self._key(self.rest, column)) is not None:
             return self.rest.pop(key)
         value: Any = self.rest
@@ -51,7 +59,7 @@ class RowParser:
 
     def missing(self, column: str, advice: str) -> InputError:
         """Return the error for a required column that is empty or absent."""
-        if any(normalized_name(name) == normalized_name(column) for name in self._names):
+        if self._has(column):
             return self.error(f"the column {column!r} is empty")
         return self.error(f"no column {column!r}. The row has {', '.join(map(repr, self._names)):.300}. {advice}")
 
@@ -76,7 +84,8 @@ class RowParser:
 
     def take_flag(self, column: str) -> bool:
         """Take a column of true and false, in any letter case. An empty cell is false."""
-        value = self.take(column)
+        if (value := self.take(column)) is None:
+            return False
         try:
             return _BOOLEAN.validate_python((value.strip() if isinstance(value, str) else value) or False)
         except ValidationError:
@@ -97,17 +106,24 @@ class RowParser:
         # Parquet gives each message the keys of all the others, as nulls, and chat templates ask which keys there are.
         return [{key: item for key, item in each.items() if item is not None or key == "content"} for each in value]
 
-    def check_size(self, values: dict[str, Any]) -> None:
-        """Raise InputError if the values cannot be packed, or are too large for a stream entry."""
+    def check_size(self, values: dict[str, Any]) -> bytes:
+        """Return the packed values. Raises InputError if they cannot be packed, or are too large for a stream entry."""
         try:
-            size = len(pack(values))
+            packed = pack(values)
         except (TypeError, ValueError) as error:
             raise self.error(str(error)) from error
-        if size > MAX_CONTENT_BYTES:
+        if len(packed) > MAX_CONTENT_BYTES:
             raise InputError(f"{self.place} {TOO_LARGE}")
+        return packed
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.place}: {problem}")
+
+    def _has(self, column: str) -> bool:
+        """Return whether the row came with this column, in any spelling."""
+        if self._normalized_names is None:
+            self._normalized_names = {normalized_name(name) for name in self._names if isinstance(name, str)}
+        return _normalized_column(column) in self._normalized_names
 
     def _key(self, values: dict[str, Any], column: str) -> str | None:
         """Return the key of `values` that matches a column's name, or None. Two matches are an error."""

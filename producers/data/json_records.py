@@ -38,7 +38,7 @@ def read_json_lines(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, Any
 def read_json(path: Path) -> Iterator[tuple[str, Any]]:
     """Yield each row with its place. The rows are in an array, or follow each other as `datasets` writes them."""
     with path.open(encoding="utf-8-sig") as file:
-        cursor = _JsonCursor(path, file)
+        cursor = JsonCursor(str(path), file)
         while cursor.peek():
             if not cursor.skip("["):
                 yield cursor.read_row()
@@ -47,19 +47,20 @@ def read_json(path: Path) -> Iterator[tuple[str, Any]]:
                 while cursor.skip(","):
                     yield cursor.read_row()
                 if not cursor.skip("]"):
-                    raise cursor.invalid(json.JSONDecodeError("Expecting ',' or ']'", cursor.text, cursor.at))
+                    raise cursor.expected("',' or ']'")
 
 
-class _JsonCursor:
+class JsonCursor:
     """A position in a JSON file, with a buffer that reaches further ahead than the largest row that is allowed.
 
     So `json` always sees a whole row, and memory stays bounded.
     """
 
-    def __init__(self, path: Path, file: TextIO) -> None:
+    def __init__(self, name: str, file: TextIO) -> None:
+        """`name` stands for the file in error messages."""
         self.text = ""
         self.at = 0
-        self._path, self._file = path, file
+        self._name, self._file = name, file
         self._ended = False
         self._rows = 0
         # The lines and columns that have left the buffer, from which an error's place in the file follows.
@@ -81,9 +82,14 @@ class _JsonCursor:
 
     def read_row(self) -> tuple[str, Any]:
         """Parse the next value, and return its place and the value."""
-        self.peek()
         self._rows += 1
-        place, start = f"{self._path}, row {self._rows}", self.at
+        place = f"{self._name}, row {self._rows}"
+        return place, self.read_value(place)
+
+    def read_value(self, place: str) -> Any:
+        """Parse the next value. `place` names the value in error messages."""
+        self.peek()
+        start = self.at
         try:
             value, self.at = _DECODER.raw_decode(self.text, start)
         except json.JSONDecodeError as error:
@@ -93,13 +99,17 @@ class _JsonCursor:
             raise InputError(f"{place}{_describe(error)}") from error
         if self.at - start > MAX_BYTES:
             raise InputError(f"{place} {TOO_LARGE}")
-        return place, value
+        return value
+
+    def expected(self, what: str) -> InputError:
+        """Return the error to raise if `what` does not come next."""
+        return self.invalid(json.JSONDecodeError(f"Expecting {what}", self.text, self.at))
 
     def invalid(self, error: json.JSONDecodeError) -> InputError:
         """Return the error to raise for a syntax error in the buffer, with its line and column in the file."""
         line = self._lines_before + error.lineno
         column = error.colno + (self._columns_before if error.lineno == 1 else 0)
-        return InputError(f"{self._path}, line {line}, column {column}{_describe(error)}")
+        return InputError(f"{self._name}, line {line}, column {column}{_describe(error)}")
 
     def _read_more(self) -> None:
         """Drop the text before the position from the buffer, and append more of the file."""

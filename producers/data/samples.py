@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from infra.errors import InputError
 from infra.messages.sample import Sample, sample_kwargs
-from infra.messages.values import pack, unpack
+from infra.messages.values import unpack
 from producers.data.columns import RowParser
 from producers.data.tables import read_file
 
@@ -33,13 +33,18 @@ def read_samples(path: Path) -> Iterator[tuple[Any, Sample]]:
 def read_labelled_samples(path: Path) -> Iterator[tuple[RowLabel, Sample]]:
     """Yield each row's label and sample."""
     for index, (place, values) in enumerate(read_file(path, ["response", "messages"])):
-        parser = RowParser(place, values)
-        row_id = parser.take("id")
-        if not isinstance(row_id, str | int | None):
-            row_id = parser.as_text("id", row_id)
-        is_archived = "archive_format" in values
-        label = RowLabel(index if row_id in (None, "") else row_id, values.get("group") if is_archived else None, place)
-        yield label, _parse_archived(parser) if is_archived else _parse_sample(parser)
+        yield parse_labelled_sample(index, place, values)
+
+
+def parse_labelled_sample(index: int, place: str, values: dict[str, Any]) -> tuple[RowLabel, Sample]:
+    """Return the label and the sample of the row at `index`. The HTTP API's rows come here too, so it opens no file."""
+    parser = RowParser(place, values)
+    row_id = parser.take("id")
+    if not isinstance(row_id, str | int | None):
+        row_id = parser.as_text("id", row_id)
+    is_archived = "archive_format" in values
+    label = RowLabel(index if row_id in (None, "") else row_id, values.get("group") if is_archived else None, place)
+    return label, _parse_archived(parser) if is_archived else _parse_sample(parser)
 
 
 def read_archive(path: Path) -> Iterator[tuple[dict[str, Any], Sample]]:
@@ -60,8 +65,7 @@ def check_sample(place: str, sample: Sample) -> None:
         raise InputError(f"{place}: expected a Sample, not {sample!r:.60}")
     values = sample_kwargs(sample)
     parser = RowParser(place, values)
-    parser.check_size(values)
-    _validated(parser, unpack(pack(values)))
+    _validated(parser, unpack(parser.check_size(values)))
 
 
 def _parse_archived(parser: RowParser) -> Sample:
