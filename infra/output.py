@@ -19,6 +19,9 @@ class OutputFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.record = root / "run.json"
+        self.resolved_config = root / "config.resolved.json"
+        self.status = root / "status.json"
+        self.stop_notice = root / "stopped.json"
         self.metrics = root / "metrics.jsonl"
         self.evaluations = root / "evaluations"
         self.shadow = root / "shadow.jsonl"
@@ -28,8 +31,12 @@ class OutputFolder:
         self.weights = root / "weights"
         self.archive = root / "archive"
         self.failures = root / "failures"
+        self.tokens = root / "tokens"
+        self.tokenizer = self.tokens / "tokenizer.json"
         self.tensorboard = root / "tensorboard"
         self.offline = root / "offline"
+        self.baselines = root / "baselines"
+        """The evaluations of other models. They do not depend on the run, so they are not among its `results`."""
         self.rewound = root / "rewound"
         self.lock = root / "trainer.lock"
         self.owner_id = root / "trainer.token"
@@ -39,11 +46,15 @@ class OutputFolder:
     def results(self) -> list[Path]:
         """Return the paths of everything that the trainer writes, apart from the run record and the lock."""
         reports = [
+            self.resolved_config,
+            self.status,
+            self.stop_notice,
             self.metrics,
             self.shadow,
             self.evaluations,
             self.archive,
             self.failures,
+            self.tokens,
             self.tensorboard,
             self.offline,
             self.rewound,
@@ -52,6 +63,11 @@ class OutputFolder:
 
     def evaluation(self, step: int) -> Path:
         return self.evaluations / f"{step:06d}.jsonl"
+
+
+def batch_stem(kind: str, step: int) -> str:
+    """Return the name, without a suffix, of a step's or an evaluation's file in `failures/` or `tokens/`."""
+    return f"{step:06d}-eval" if kind == "eval" else f"{step:06d}"
 
 
 def remove(path: Path) -> None:

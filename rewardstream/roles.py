@@ -91,6 +91,7 @@ async def run_reward_worker(
 
 async def run_trainer(config: Config, stop: StopSignal, *, fresh: bool) -> int:
     """Train, with one rank for each of `trainer.devices`, and return the exit status."""
+    from rewardstream.status.status_file import keep_status_file
     from trainer.engine.engine import start_engine
     from trainer.engine.follower import follow
     from trainer.engine.parallel.environment import is_follower, under_torchrun
@@ -115,7 +116,7 @@ async def run_trainer(config: Config, stop: StopSignal, *, fresh: bool) -> int:
     async with _connect(config) as broker, start_engine(len(devices)) as engine:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # The other ranks wait for this one, even if no step is left.
             await race(engine.connect(), engine.failure(), stop.wait())
-        await train(config, broker, engine, stop, on_checkpoint, fresh=fresh)
+        await race(train(config, broker, engine, stop, on_checkpoint, fresh=fresh), keep_status_file(config))
     return 0
 
 

@@ -55,7 +55,11 @@ class TrainerSession:
         self._lease.claim(state.output.owner_id)
         await self._redis.set_up()
         if not state.is_finished:
-            await self._read_and_train()
+            try:
+                await self._read_and_train()
+            except Exception as error:
+                self.reporter.write_stop(error)
+                raise
         if state.is_finished:
             await self._redis.finish()
             open_weight_store(self._config.output).clear()
@@ -88,7 +92,7 @@ class TrainerSession:
         )
 
     async def _train(self, loop: TrainingLoop, ended: asyncio.Event) -> None:
-        await self.reporter.open(self._state.record.id)
+        await self.reporter.open(self._state.record.id, self._state.step)
         await self._device.reserve()
         await recover(self._config, self._state, self._engine, loop.updater, self._checkpointer, self.reporter)
         self.has_recovered = True

@@ -10,6 +10,7 @@ from infra.settings.config import Config
 from trainer.checkpoints.run_record import RunRecord
 from trainer.lease import TrainerLease
 from trainer.reporting.metrics_file import read_metrics
+from trainer.reporting.shadow import rewind_shadow_log
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +37,11 @@ async def rewind_if_needed(config: Config, lease: TrainerLease, record: RunRecor
     record = RunRecord(fixed=record.fixed, data=record.data)  # The new id tells the dashboard and trackers to restart.
     record.save(output)
     aside = output.rewound / time.strftime("%Y%m%d-%H%M%S")
-    for folder in (output.journal, output.archive, output.evaluations, output.failures):
+    for folder in (output.journal, output.archive, output.evaluations, output.failures, output.tokens):
         for path in (path for path in folder.glob("[0-9]*") if int(path.stem.partition("-")[0]) > step):
             (aside / folder.name).mkdir(parents=True, exist_ok=True)
             path.rename(aside / folder.name / path.name)
+    rewind_shadow_log(output.shadow, aside / output.shadow.name, step)
     for path, kept in ((aside / output.metrics.name, lines), (output.metrics, [n for n in lines if n["step"] <= step])):
         with atomically(path) as draft:
             draft.write_text("".join(json.dumps(line) + "\n" for line in kept))

@@ -1,9 +1,11 @@
 """Writing all that a run leaves for people to read."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
 
-from infra.output import OutputFolder
+from infra.errors import InputError, ReportedError
+from infra.output import OutputFolder, batch_stem
 from infra.settings.config import Config
 from infra.streams.meter import WorkTotals
 from infra.tasks import run_blocking
@@ -11,7 +13,10 @@ from trainer.batches.groups import Batch, Group
 from trainer.reporting.archive import write_archive, write_failures
 from trainer.reporting.metrics import Metrics, describe, eval_metrics
 from trainer.reporting.metrics_file import MetricsFile
+from trainer.reporting.resolved_config import write_resolved_config
 from trainer.reporting.shadow import ShadowLog
+from trainer.reporting.stop_notice import write_stop_notice
+from trainer.reporting.token_archive import write_tokenizer, write_tokens
 from trainer.reporting.trackers import Trackers
 
 log = logging.getLogger(__name__)
@@ -28,8 +33,11 @@ class Reporter:
         self.shadow_log = ShadowLog([pool.name for pool in config.pools if pool.shadow], self._output.shadow)
         self.totals = WorkTotals()
 
-    async def open(self, run_id: str) -> None:
-        """Start the trackers, such as TensorBoard."""
+    async def open(self, run_id: str, step: int) -> None:
+        """Record the settings with which the run goes on from `step`, and start the trackers, such as TensorBoard."""
+        self._fence()
+        self._output.stop_notice.unlink(missing_ok=True)
+        await run_blocking(write_resolved_config, self._config, step)
         self._trackers = await run_blocking(Trackers, self._config, run_id)
 
     async def close(self) -> None:
@@ -42,15 +50,26 @@ class Reporter:
         await run_blocking(self._trackers.write, metrics)
 
     async def write_samples(self, batch: Batch) -> None:
-        name = f"{batch.step:06d}.jsonl"
+        stem = batch_stem("train", batch.step)
         if self._config.trainer.archive:
-            await run_blocking(write_archive, self._output.archive / name, batch.step, batch.groups, batch.dropped)
-        await run_blocking(write_failures, self._output.failures / name, batch.groups)
+            path = self._output.archive / f"{stem}.jsonl"
+            await run_blocking(self._write_tokens, stem, batch.groups)
+            await run_blocking(write_archive, path, batch.step, batch.groups, batch.dropped)
+        await run_blocking(write_failures, self._output.failures / f"{stem}.jsonl", batch.groups)
 
     async def write_evaluation(self, step: int, groups: Sequence[Group]) -> None:
+        stem = batch_stem("eval", step)
+        if self._config.trainer.archive:
+            await run_blocking(self._write_tokens, stem, groups)
         await run_blocking(write_archive, self._output.evaluation(step), step, groups)
-        await run_blocking(write_failures, self._output.failures / f"{step:06d}-eval.jsonl", groups)
+        await run_blocking(write_failures, self._output.failures / f"{stem}.jsonl", groups)
         await self.write_metrics(await run_blocking(eval_metrics, step, groups, self._config.trainer.pass_mark))
+
+    def write_stop(self, error: Exception) -> None:
+        """Record the error that stops the run, unless the folder is another trainer's or cannot be written."""
+        with contextlib.suppress(ReportedError, OSError):
+            self._fence()
+            write_stop_notice(self._output, error, None)
 
     async def finish_step(self, batch: Batch, metrics: Metrics) -> None:
         """Write a step's metrics, and add the step to the totals. The trainer counts as busy unless it waits."""
@@ -59,3 +78,11 @@ class Reporter:
         samples = sum(map(len, batch.groups))
         step = WorkTotals(samples, int(metrics["updates/skipped"]), busy, full=busy, entries=1, held=busy)
         self.totals = WorkTotals._make(before + more for before, more in zip(self.totals, step, strict=True))
+
+    def _write_tokens(self, stem: str, groups: Sequence[Group]) -> None:
+        if not self._output.tokens.exists():
+            try:
+                write_tokenizer(self._output.tokenizer, self._config.model.name)
+            except InputError as error:
+                log.warning("the dashboard will show tokens as ids: %s", error)
+        write_tokens(self._output.tokens / f"{stem}.zip", groups)
