@@ -5,8 +5,10 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from infra.errors import InputError
+from infra.messages.large_values import LargeValues
 from infra.messages.sample import Sample, sample_kwargs
 from infra.messages.totals import merge_metrics
 from infra.messages.types import SampleMeta, ScoreMessage, Trajectory
@@ -43,6 +45,8 @@ class PendingSample:
 
     trajectory: Trajectory
     on_score: Callable[[ScoreMessage], None]
+    large_values: LargeValues | None = None
+    """What the placeholders in the sample stand for. Only the rewards' processes put the values back."""
     results: dict[str, RewardResult] = field(default_factory=dict)
     """The results that have come so far, by the reward's name."""
     has_left_out: bool = False
@@ -52,9 +56,15 @@ class PendingSample:
     def packed_input(self, *, with_tokens: bool) -> bytes:
         """Return the sample as a packed `RewardInput`. Rewards that need no tokens share one copy."""
         if with_tokens:
-            return pack([sample_kwargs(self.trajectory.sample), {"tokens": self.trajectory.tokens}])
-        self._packed = self._packed or pack([sample_kwargs(self.trajectory.sample), {}])
+            return self.packed_with({"tokens": self.trajectory.tokens})
+        self._packed = self._packed or self.packed_with({})
         return self._packed
+
+    def packed_with(self, context: dict[str, Any]) -> bytes:
+        """Return the sample as a packed `RewardInput` with this context."""
+        if self.large_values:
+            context = context | {"large": self.large_values.digest}
+        return pack([sample_kwargs(self.trajectory.sample), context])
 
 
 @dataclass(slots=True)
@@ -212,7 +222,7 @@ class PoolScorer:
             inputs = [pending.packed_input(with_tokens=with_tokens) for pending in samples]
             on_results = partial(self._add_results, progress, name, samples, key)
             may_share_call = not _scores_groups(runner, samples[0].trajectory)
-            requests.append(RewardRequest(inputs, on_results, may_share_call))
+            requests.append(RewardRequest(inputs, on_results, may_share_call, large_values=_large_values_of(samples)))
         runner.submit(requests)
 
     def _result_without_a_call(self, name: str, runner: RewardRunner, pending: PendingSample) -> RewardResult | None:
@@ -259,8 +269,9 @@ class PoolScorer:
             self._finish(progress, pending, [_NOT_APPLICABLE])
         elif self._user_manager:
             metrics = {name: result.metrics for name, result in results.items()}
-            packed = pack([sample_kwargs(sample), {"rewards": values, "weights": self._weights, "metrics": metrics}])
-            self._user_manager.submit([RewardRequest([packed], partial(self._finish, progress, pending))])
+            packed = pending.packed_with({"rewards": values, "weights": self._weights, "metrics": metrics})
+            on_results = partial(self._finish, progress, pending)
+            self._user_manager.submit([RewardRequest([packed], on_results, large_values=_large_values_of([pending]))])
         else:
             self._finish(progress, pending, [self._call_builtin_manager(sample, values)])
 
@@ -313,6 +324,10 @@ class PoolScorer:
                 )
             if self._pool.shadow and runner.info.scope != "sample":
                 raise InputError(f"{runner.title}: a shadow pool may miss part of a group. Set `scope: sample`")
+
+
+def _large_values_of(samples: Sequence[PendingSample]) -> list[LargeValues]:
+    return [pending.large_values for pending in samples if pending.large_values]
 
 
 def _scores_groups(runner: RewardRunner, trajectory: Trajectory) -> bool:

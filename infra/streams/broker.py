@@ -27,8 +27,8 @@ from infra.streams.keys import Keys
 log = logging.getLogger(__name__)
 
 ScriptName = Literal[
-    "append", "cache", "device", "finish", "heartbeat", "lease", "lock", "move", "quota", "reclaim", "release", "renew",
-    "submit",
+    "append", "cache", "device", "discard", "finish", "heartbeat", "lease", "lock", "move", "quota", "reclaim",
+    "release", "renew", "submit",
 ]  # fmt: skip
 """The scripts in the folder `lua`. Each describes its keys and arguments at its top."""
 

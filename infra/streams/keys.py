@@ -25,6 +25,7 @@ class Keys:
         self.prompts = self._prefix + "prompts"
         self.trajectories = self._prefix + "trajectories"
         self.scores = self._prefix + "scores"
+        self.large_values = self._prefix + "large"
         self.dead = self._prefix + "dead"
         self.progress = self._prefix + "progress"
         self.state = self._prefix + "state"
@@ -79,7 +80,7 @@ class Keys:
         """Return the keys that starting afresh deletes. The lease, the cache and keys that expire are not listed."""
         with_parts = [self.prompts, *(self.groups(pool.name) for pool in pools)]
         streams = [self.trajectories, self.scores, self.dead, self.progress, self.device_changes, self.submitted]
-        return [*with_parts, *map(self.parts, with_parts), *streams, self.state, self.holders]
+        return [*with_parts, *map(self.parts, with_parts), *streams, self.large_values, self.state, self.holders]
 
     def scoring_groups(self, pools: Iterable[Pool]) -> list[tuple[str, str]]:
         """Return each pool's (stream, group). All must exist before any trimming, or a pool would miss entries."""

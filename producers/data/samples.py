@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from infra.archive_values import with_large_values
 from infra.errors import InputError
 from infra.messages.sample import Sample, sample_kwargs
 from infra.messages.values import unpack
 from producers.data.columns import RowParser
-from producers.data.tables import read_file
+from producers.data.tables import RawRows, read_file
 
 _SAMPLE = TypeAdapter(Sample)
 
@@ -32,7 +33,7 @@ def read_samples(path: Path) -> Iterator[tuple[Any, Sample]]:
 
 def read_labelled_samples(path: Path) -> Iterator[tuple[RowLabel, Sample]]:
     """Yield each row's label and sample."""
-    for index, (place, values) in enumerate(read_file(path, ["response", "messages"])):
+    for index, (place, values) in enumerate(_read_whole_rows(path, ["response", "messages"])):
         yield parse_labelled_sample(index, place, values)
 
 
@@ -52,7 +53,7 @@ def read_archive(path: Path) -> Iterator[tuple[dict[str, Any], Sample]]:
 
     The origin of a sample whose agent has crashed may also have its `fixed_reward`.
     """
-    for place, values in read_file(path, ["response"]):
+    for place, values in _read_whole_rows(path, ["response"]):
         if not {"archive_format", "id", "group", "step", "score"} <= values.keys():
             raise InputError(f"{place} is not a row of a run's archive")
         origin = {name: values[name] for name in ("id", "group", "step", "fixed_reward") if name in values}
@@ -68,10 +69,22 @@ def check_sample(place: str, sample: Sample) -> None:
     _validated(parser, unpack(parser.check_size(values)))
 
 
+def _read_whole_rows(path: Path, columns: list[str]) -> RawRows:
+    """Yield the rows of a file. Those that are from a run's archive get their large values back."""
+    for place, values in read_file(path, columns):
+        try:
+            whole = with_large_values(values, path.parent) if values.get("archive_format") == 2 else values
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from error
+        yield place, whole
+
+
 def _parse_archived(parser: RowParser) -> Sample:
     """Return the sample in a row of a run's archive, exactly as the run's rewards saw it."""
-    if (found := parser.rest["archive_format"]) != 1:
-        raise parser.error(f"the row has archive_format {found!r:.20}, and this release reads 1")
+    if (found := parser.rest["archive_format"]) not in (1, 2):
+        raise parser.error(f"the row has archive_format {found!r:.20}, and this release reads 1 and 2")
+    if parser.rest.get("large"):
+        raise parser.error("the row's large values are in a file of its run. Use `rewardstream score` on its archive")
     values = {name: parser.rest[name] for name in Sample.__slots__ if name in parser.rest}
     parser.check_size(values)
     return _validated(parser, values)

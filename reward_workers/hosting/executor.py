@@ -4,6 +4,7 @@
 | --- | --- |
 | `["load", spec]` | `["loaded", info]` or `["fatal", message]` |
 | `["move", on_device]` | `["moved"]` or `["fatal", message]` |
+| `["large", {digest: packed}]` | Nothing. It keeps only these large values. `packed` is None for those that it has. |
 | `["calls", [[number, inputs], …]]` | `["results", number, seconds, cpu_seconds, results]` as each call ends |
 
 Each call has its own answer, so when the process hangs or dies, the worker knows which calls were unfinished. At any
@@ -22,6 +23,7 @@ from typing import Any
 
 from infra import usercode
 from infra.errors import InputError, ReportedError
+from infra.messages.large_values import LargeValues
 from infra.messages.sample import Sample
 from infra.messages.values import unpack
 from infra.serving.waits import WaitTracker
@@ -48,6 +50,7 @@ class RewardExecutor:
         self._clock = 0.0
         """The seconds in which the event loop was free, and nothing waited for a rate limit or an outage."""
         self._cpu_time = 0.0
+        self._large_values: dict[str, LargeValues] = {}
 
     def handle(self, kind: str, content: Any) -> None:
         """Act on one message. A sync reward's calls run here, in order. An async reward's calls all start at once."""
@@ -55,6 +58,9 @@ class RewardExecutor:
             self._load(RewardSpec(**content))
         elif kind == "move":
             self._move(content)
+        elif kind == "large":
+            had = self._large_values
+            self._large_values = {digest: had.get(digest) or LargeValues(packed) for digest, packed in content.items()}
         elif self._reward.info.is_async:
             for number, inputs in content:
                 self._running[number] = self._clock, asyncio.create_task(self._call_async(number, inputs))
@@ -95,7 +101,7 @@ class RewardExecutor:
 
     def _call(self, number: int, packed_inputs: Sequence[bytes]) -> None:
         start = time.perf_counter()
-        inputs = _unpack_inputs(packed_inputs)
+        inputs = self._unpack_inputs(packed_inputs)
         try:
             returned = self._reward.style.call(inputs)
             if asyncio.iscoroutine(returned):  # An async function behind a plain wrapper works, one call at a time.
@@ -108,12 +114,20 @@ class RewardExecutor:
 
     async def _call_async(self, number: int, packed_inputs: Sequence[bytes]) -> None:
         start = time.perf_counter()
-        inputs = _unpack_inputs(packed_inputs)
+        inputs = self._unpack_inputs(packed_inputs)
         try:
             results = self._results_of(await self._reward.style.call(inputs), inputs)
         except BaseException as error:
             results = self._results_of_error(error, inputs)
         self._answer_async(number, time.perf_counter() - start, results)
+
+    def _unpack_inputs(self, packed_inputs: Sequence[bytes]) -> list[RewardInput]:
+        inputs = []
+        for fields, context in map(unpack, packed_inputs):
+            if digest := context.pop("large", None):
+                fields = self._large_values[digest].restore(fields)
+            inputs.append(RewardInput(Sample(**fields), context))
+        return inputs
 
     def _answer_async(self, number: int, seconds: float, results: list[RewardResult]) -> None:
         """Send a call's results, unless the call has timed out already.
@@ -147,10 +161,6 @@ class RewardExecutor:
         if result.retry_after is None and (explanation := self._reward.style.explain_failure(inputs)):
             result = result._replace(error=f"{result.error}. {explanation}")
         return [result]
-
-
-def _unpack_inputs(packed_inputs: Sequence[bytes]) -> list[RewardInput]:
-    return [RewardInput(Sample(**sample), context) for sample, context in map(unpack, packed_inputs)]
 
 
 def _release_gpu_memory() -> None:

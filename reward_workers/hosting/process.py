@@ -2,11 +2,12 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
 from infra.errors import InputError, RunError
+from infra.messages.large_values import LargeValues
 from reward_workers.functions.spec import RewardInfo, RewardSpec
 from reward_workers.hosting.connections import ExecutorConnection
 from reward_workers.results import RewardResult
@@ -29,6 +30,8 @@ class RewardRequest:
     """Whether a function that takes many samples may get this request in one call with other requests."""
     retry_set: object = None
     """Set if the request was running when its process was lost. Each retry set gets a process to itself."""
+    large_values: Sequence[LargeValues] = ()
+    """The large values that the inputs refer to. A process gets each of them once, however many inputs do."""
 
 
 RewardCall = list[RewardRequest]
@@ -76,6 +79,8 @@ class RewardProcess:
         """Set while `serve` reads answers. When it expires, the process counts as hung."""
         self._deadline: float | None = None
         self._alarm: asyncio.TimerHandle | None = None
+        self._large_digests: set[str] = set()
+        """The large values that the process has."""
         self._on_device = False
         self._moved = asyncio.Event()
 
@@ -88,6 +93,7 @@ class RewardProcess:
     async def start(self) -> None:
         """Start a process, and have it load the reward and place its model. Raises InputError if that fails."""
         self._connection = connection = await self._connect()
+        self._large_digests = set()
         try:
             async with asyncio.timeout(_LOAD_SECONDS):
                 self.info = RewardInfo(**await self._ask(connection, ["load", asdict(self._spec)], "loaded"))
@@ -120,6 +126,10 @@ class RewardProcess:
             number = next(self._call_numbers)
             self.unanswered[number] = call
             numbered_inputs.append((number, [packed for request in call for packed in request.inputs]))
+        if any(values.digest not in self._large_digests for values in _large_values_of(calls)):
+            needed = {values.digest: values.packed for values in _large_values_of(self.unanswered.values())}
+            self._connection.send(["large", needed | dict.fromkeys(needed.keys() & self._large_digests)])
+            self._large_digests = set(needed)
         self._connection.send(["calls", numbered_inputs])
         if was_idle:
             self._restart_clock()
@@ -223,3 +233,7 @@ class RewardProcess:
                 if kind == answer_kind:
                     return content[0] if content else None
         raise InputError(f"{self._listener.title}: while it loaded, its process {await connection.close()}")
+
+
+def _large_values_of(calls: Iterable[RewardCall]) -> Iterator[LargeValues]:
+    return (values for call in calls for request in call for values in request.large_values)

@@ -11,6 +11,7 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from infra.archive_values import with_large_values
 from infra.messages.sample import as_chat, text_of
 from infra.output import OutputFolder
 from infra.settings.config import Config
@@ -96,7 +97,7 @@ def _first_rows(path: Path) -> list[dict[str, Any]]:
     """Return the first sample of each of an evaluation's first groups."""
     with path.open(encoding="utf-8") as file:
         groups = groupby(map(json.loads, file), lambda row: row["group"])
-        return [next(rows) for _, rows in islice(groups, _ANSWERS_SHOWN)]
+        return [with_large_values(next(rows), path.parent) for _, rows in islice(groups, _ANSWERS_SHOWN)]
 
 
 def _shorten(text: str) -> str:

@@ -5,11 +5,13 @@
 --
 -- KEYS[1]  the stream
 -- KEYS[2]  the state hash
+-- KEYS[3]  only for prompts: the hash of large values
 -- ARGV[1]  the field of the state
 -- ARGV[2]  the value that the field must have
 -- ARGV[3]  the field's new value
 -- ARGV[4]  how many entries the stream keeps, or 0 for all
 -- then, for each entry: its number of arguments, and its alternating names and values
+--   and with KEYS[3]: the field and the content of its row's large values, which are both empty if it has none
 --
 -- Returns 1 if the entries were appended, 0 if the field has another value, and -1 if Redis has lost the run's state.
 if redis.call('HEXISTS', KEYS[2], 'trainer') == 0 then
@@ -23,6 +25,12 @@ while at <= #ARGV do
   local count = tonumber(ARGV[at])
   redis.call('XADD', KEYS[1], '*', unpack(ARGV, at + 1, at + count))
   at = at + 1 + count
+  if KEYS[3] then
+    if ARGV[at] ~= '' then
+      redis.call('HSET', KEYS[3], ARGV[at], ARGV[at + 1])
+    end
+    at = at + 2
+  end
 end
 redis.call('HSET', KEYS[2], ARGV[1], ARGV[3])
 if ARGV[4] ~= '0' then
