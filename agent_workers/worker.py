@@ -3,15 +3,16 @@
 import asyncio
 import logging
 import math
+import time
 from collections.abc import Sequence
 
-from agent_workers.generation import Backend, BackendContext
+from agent_workers.generation import Backend, BackendContext, Completion, GenerationRequest
 from agent_workers.publications import Publications
 from agent_workers.replies.reader import ReplyReader
 from agent_workers.replies.report import thought_warnings
 from agent_workers.rollout import RolloutRunner
 from infra import usercode
-from infra.coordination.heartbeat import GENERATING, WorkerReport, send_heartbeats
+from infra.coordination.heartbeat import GENERATING, WorkerReport, live_workers, send_heartbeats
 from infra.coordination.outages import OutageNotices
 from infra.messages.codec import Fields, decode, encode
 from infra.messages.types import Prompt, SampleMeta, Trajectory
@@ -21,9 +22,12 @@ from infra.streams.broker import Broker
 from infra.streams.consume import EntryHandler, consume
 from infra.streams.consumer import Consumer, Entry, OutputEntry
 from infra.streams.keys import AGENTS
+from infra.streams.meter import WorkTotals
 from infra.tasks import gather_or_cancel, race, run_blocking
 
 log = logging.getLogger(__name__)
+
+_COUNT_WORKERS_SECONDS = 1.0
 
 
 class AgentWorker:
@@ -47,6 +51,8 @@ class AgentWorker:
         self._evaluation_group_size = 1
         self._finished = 0
         self._failed = 0
+        self._rollout_seconds = self._sampling_seconds = 0.0
+        self._live_workers = 1
 
     async def start(self) -> None:
         """Import and start the backend that `rollout.backend` names."""
@@ -64,8 +70,19 @@ class AgentWorker:
             self._runner.serve(),
             self._publications.follow(),
             self._outages.announce(),
-            send_heartbeats(self._broker, identity, lambda: self._consumer.meter.totals(self._finished, self._failed)),
+            send_heartbeats(self._broker, identity, self._totals),
+            self._count_workers(),
         )
+
+    def _totals(self) -> WorkTotals:
+        totals = self._consumer.meter.totals(self._finished, self._failed)
+        return totals._replace(rollouts=self._rollout_seconds, sampling=self._sampling_seconds)
+
+    async def _count_workers(self) -> None:
+        """Keep count of the run's agent workers until cancelled, so that one that joins later gets its share."""
+        while True:
+            self._live_workers = sum(report.stage == GENERATING for report in await live_workers(self._broker))
+            await asyncio.sleep(_COUNT_WORKERS_SECONDS)
 
     def _room(self, held: int) -> int:
         """Return how many more prompts to take, given that the worker has `held` unfinished prompts.
@@ -73,17 +90,16 @@ class AgentWorker:
         A worker takes no more than its share of the admitted prompts, so that the other workers have work too.
         """
         rollout, trainer = self._config.rollout, self._config.trainer
-        is_continuous = self._backend.has_continuous_batching
         # Without continuous batching, one batch keeps the backend busy. Agent loops are the exception, because they ask
         # for their replies at different times.
-        one_batch_at_a_time = not is_continuous and not self._config.settings.agents
+        one_batch_at_a_time = not self._backend.has_continuous_batching and not self._config.settings.agents
         if one_batch_at_a_time and held:
             return 0
         samples = min(rollout.batch_size, rollout.concurrency) if one_batch_at_a_time else rollout.concurrency
         if self._evaluation_prompts_left > 0:
             return min(self._evaluation_prompts_left, max(1, samples // self._evaluation_group_size) - held)
-        steps = trainer.max_staleness + 1 if is_continuous else 1
-        share = math.ceil(steps * trainer.groups_per_step / rollout.workers)
+        steps = 1 if one_batch_at_a_time else trainer.steps_ahead + 1
+        share = math.ceil(steps * trainer.groups_per_step / max(rollout.workers, self._live_workers))
         return max(1, min(share, samples // rollout.group_size)) - held
 
     def _decode(self, fields: Fields) -> Prompt:
@@ -107,8 +123,16 @@ class AgentWorker:
     async def _run_rollout(self, entry: Entry, prompt: Prompt, index: int) -> None:
         meta = prompt.meta.for_sample(index, prompt.meta.policy_version)
         async with self._rollout_slots:
-            trajectory = await self._runner.run(meta, prompt.row, self._backend.generate)
+            began = time.monotonic()
+            trajectory = await self._runner.run(meta, prompt.row, self._sample)
+            self._rollout_seconds += time.monotonic() - began
         self._consumer.finish(entry.id, [self._output(trajectory)], parts=meta.size)
+
+    async def _sample(self, request: GenerationRequest) -> Completion:
+        began = time.monotonic()
+        completion = await self._backend.generate(request)
+        self._sampling_seconds += time.monotonic() - began
+        return completion
 
     def _give_up(self, meta: SampleMeta, reason: str) -> list[OutputEntry]:
         """Return a failed trajectory for each sample of a prompt that cannot be answered."""

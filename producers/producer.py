@@ -1,7 +1,8 @@
 """The producer role, which sends prompts to the agent workers."""
 
 import logging
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from infra.coordination.agreement import check_agreement, check_data
@@ -66,8 +67,9 @@ class Producer:
                 prefix = f"{progress.policy_version}:"
                 numbers = range(len(self.held_out))
                 await _append(broker, "evaluated", prefix, numbers, partial(self._eval_prompt, progress))
-            untrained = range(progress.policy_version * self._config.trainer.groups_per_step, progress.admit_until)
-            await _append(broker, "admitted", "", untrained, partial(self._train_prompt, progress))
+            used_until = progress.used_until or progress.policy_version * self._config.trainer.groups_per_step
+            unused = [*progress.stragglers, *range(used_until, progress.admit_until)]
+            await _append(broker, "admitted", "", unused, partial(self._train_prompt, progress))
 
     def _train_prompt(self, progress: Progress, number: int) -> Prompt:
         config = self._config
@@ -98,8 +100,10 @@ class Producer:
         return Prompt(meta=meta, row=self.held_out[number])
 
 
-async def _append(broker: Broker, field: str, prefix: str, numbers: range, prompt: Callable[[int], Prompt]) -> None:
-    """Append the prompts with the given `numbers` that have not been sent yet.
+async def _append(
+    broker: Broker, field: str, prefix: str, numbers: Sequence[int], prompt: Callable[[int], Prompt]
+) -> None:
+    """Append the prompts with the given ascending `numbers` that have not been sent yet.
 
     `field` of the Redis hash `state` holds the position: `prefix`, then the next number to send. A position with
     another prefix, such as an earlier evaluation's, counts as 0. One atomic call appends the prompts and moves the
@@ -109,10 +113,9 @@ async def _append(broker: Broker, field: str, prefix: str, numbers: range, promp
     while True:
         position = (await broker.call("HGET", keys.state, field) or b"").decode()
         start = int(position.removeprefix(prefix)) if position and position.startswith(prefix) else 0
-        if (start := max(start, numbers.start)) >= numbers.stop:
+        if not (unsent := numbers[bisect_left(numbers, start) :][:_PROMPTS_PER_CALL]):
             return
-        end = min(numbers.stop, start + _PROMPTS_PER_CALL)
-        entries = [argument for number in range(start, end) for argument in as_script_args(encode(prompt(number)))]
-        args = [field, position, f"{prefix}{end}", 0, *entries]
+        entries = [argument for number in unsent for argument in as_script_args(encode(prompt(number)))]
+        args = [field, position, f"{prefix}{unsent[-1] + 1}", 0, *entries]
         if await broker.script("append", [keys.prompts, keys.state], args) < 0:
             return  # Redis has lost the run. The trainer will set it up again, and publish new progress.

@@ -44,6 +44,12 @@ class WorkerReport:
     """The share of the busy time in which the worker could take no more. If it is low, more workers would not help."""
     latency: float | None = None
     """The mean seconds from taking an entry to finishing it, recently."""
+    sampling_share: float | None = None
+    """For an agent worker, the share of its rollouts' time that goes to the sampler, and not to tools or agents."""
+    straggler_share: float = 0.0
+    """For the trainer, the share of its recent time in which it has waited for a few slow samples."""
+    overdue_share: float = 0.0
+    """The part of `straggler_share` in which enough groups were scored, but an older group had to go first."""
 
 
 _REPORT = TypeAdapter(WorkerReport)
@@ -73,6 +79,9 @@ async def send_heartbeats(
                 capacity=recent.samples / recent.busy if recent.samples and recent.busy else None,
                 full_share=min(1.0, recent.full / recent.busy) if recent.busy else 0.0,
                 latency=recent.held / recent.entries if recent.entries else None,
+                sampling_share=min(1.0, recent.sampling / recent.rollouts) if recent.rollouts else None,
+                straggler_share=recent.for_stragglers / (recent.busy + recent.waiting or 1),
+                overdue_share=recent.for_overdue / (recent.busy + recent.waiting or 1),
             )
             last_minute.append((time.monotonic(), now))
             args = [identity.name, json.dumps(asdict(report)), lifetime_ms]
@@ -83,8 +92,10 @@ async def send_heartbeats(
             await asyncio.wait_for(broker.call("HDEL", broker.keys.workers, identity.name), 0.5)
 
 
-async def live_workers(broker: Broker, now_ms: int) -> list[WorkerReport]:
-    """Return the reports that have not expired at `now_ms` on Redis's clock. Unreadable reports are left out."""
+async def live_workers(broker: Broker) -> list[WorkerReport]:
+    """Return the reports that have not expired on Redis's clock. Unreadable reports are left out."""
+    seconds, micros = map(int, await broker.call("TIME"))
+    now_ms = seconds * 1000 + micros // 1000
     reports = []
     for value in as_dict(await broker.call("HGETALL", broker.keys.workers)).values():
         expiry, _, report = value.partition(b" ")

@@ -40,7 +40,11 @@ class BadEntry(ValueError):
 
 def encode(message: Message) -> dict[bytes, bytes]:
     if isinstance(message, Progress):
-        return _text_fields(dataclasses.asdict(message))
+        if message.stragglers:
+            return _text_fields(
+                dataclasses.asdict(message) | {"v": 2, "stragglers": " ".join(map(str, message.stragglers))}
+            )
+        return _text_fields(dataclasses.asdict(message) | {"stragglers": None, "used_until": None})
     text = _meta_values(message.meta)
     body: dict[str, Any]
     match message:

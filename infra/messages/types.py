@@ -13,7 +13,7 @@ rollout produces a `Trajectory`, which holds the `Sample` that rewards see. The 
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, FiniteFloat, NonNegativeInt
+from pydantic import BeforeValidator, Field, FiniteFloat, NonNegativeInt
 
 from infra.messages.parts import RewardParts
 from infra.messages.sample import Chat, Sample
@@ -54,7 +54,7 @@ class SampleMeta:
     total: NonNegativeInt = 0
     """The number of groups in the evaluation. It is 0 outside an evaluation."""
     step: NonNegativeInt = 0
-    """The step that is being evaluated, or that trains on the sample. Dynamic sampling may use the sample earlier."""
+    """The step that is being evaluated, or that would train on the sample if steps took the prompts in order."""
     policy_version: NonNegativeInt = 0
     """On a prompt, the oldest policy version that may answer. On a sample, the oldest that generated any of it."""
     round: NonNegativeInt = 0
@@ -177,11 +177,15 @@ class ScoreMessage:
         return {name: getattr(self, name) for name in ("status", "reward", "rewards", "metrics", "error")}
 
 
+def _split_if_text(value: Any) -> Any:
+    return value.split() if isinstance(value, str) else value
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Progress:
     """The trainer's announcement of where the run stands. Each announcement replaces the earlier ones.
 
-    After 3 steps of 8 groups, with `max_staleness: 1`, the prompts of steps 4 and 5 may be generated:
+    After 3 steps of 8 groups, with a lookahead of 1, the prompts for steps 4 and 5 may be generated:
 
         >>> progress = Progress(policy_version=3, weights="000003-9f2c", admit_until=40)
     """
@@ -194,5 +198,9 @@ class Progress:
     """The limit on admission: the producer may send the prompts whose `number` is lower."""
     dropped: NonNegativeInt = 0
     """The number of groups that dynamic sampling has dropped and replaced so far."""
+    stragglers: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_split_if_text)] = ()
+    """The prompts that no step has used yet, although steps have used later ones, in ascending order."""
+    used_until: NonNegativeInt = 0
+    """If there are stragglers, steps have used all other prompts whose `number` is lower. Otherwise it is 0."""
     phase: Literal["train", "eval", "done"] = "train"
     """Whether the trainer is training, is waiting for an evaluation of `policy_version`, or has finished."""

@@ -53,7 +53,7 @@ class Config:
     def trainer(self) -> TrainerSettings:
         """The trainer's settings. In colocate mode generation cannot run ahead, so `max_staleness` is 0."""
         trainer = self.settings.trainer or self._missing("trainer: {steps: N}")
-        return trainer.model_copy(update={"max_staleness": 0}) if self.mode.colocate else trainer
+        return trainer.model_copy(update={"max_staleness": 0, "lookahead": None}) if self.mode.colocate else trainer
 
     @property
     def search(self) -> list[str]:

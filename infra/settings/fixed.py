@@ -21,7 +21,6 @@ def fixed_settings(config: Config) -> dict[str, Any]:
         "seed": config.seed,
         "trainer.groups_per_step": config.trainer.groups_per_step,
         "trainer.lora": config.trainer.lora and config.trainer.lora.model_dump(),
-        "trainer.max_staleness": config.trainer.max_staleness,
     } | {f"rollout.{key}": getattr(config.rollout, key) for key in ("group_size", *SAMPLING_KEYS)}
     if data := config.settings.data:
         fixed |= {"data.shuffle": data.shuffle} | {f"data.columns.{key}": name for key, name in data.columns}

@@ -360,6 +360,7 @@ class TrainerSettings(Section):
     steps: Integer = Field(ge=1)
     groups_per_step: Integer = Field(default=8, ge=1)
     max_staleness: Integer = Field(default=1, ge=0)
+    lookahead: Integer | None = Field(default=None, ge=0)
     max_failed: Number = Field(default=0.5, ge=0, le=1)
     max_dropped: Integer = Field(default=0, ge=0)
 
@@ -397,6 +398,16 @@ class TrainerSettings(Section):
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
 
     @property
+    def steps_ahead(self) -> int:
+        """The number of steps by which generation may run ahead of training: `lookahead`, or else `max_staleness`."""
+        return self.max_staleness if self.lookahead is None else self.lookahead
+
+    @property
+    def takes_prompts_in_order(self) -> bool:
+        """Whether a step waits for its own prompts, because `max_staleness` leaves no room to overtake a slow one."""
+        return self.steps_ahead == self.max_staleness
+
+    @property
     def turn_discount(self) -> float | None:
         """The discount for credit by turn, or None if all replies of a sample get the same credit."""
         return self.discount if self.credit == "turn" else None
@@ -407,6 +418,15 @@ class TrainerSettings(Section):
         if set(devices) != {"cpu"} and ("cpu" in devices or len(set(devices)) < len(devices)):
             raise ValueError("expected a different GPU for each rank, or `cpu` for each")
         return devices
+
+    @model_validator(mode="after")
+    def _check_lookahead(self) -> "TrainerSettings":
+        if self.steps_ahead > self.max_staleness:
+            raise ValueError(
+                f"`lookahead` is {self.lookahead}, so samples would be older than `max_staleness`, which is "
+                f"{self.max_staleness}. Raise `max_staleness`, such as to {16 * self.steps_ahead}"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_reference(self) -> "TrainerSettings":

@@ -18,6 +18,16 @@ class WorkTotals(NamedTuple):
     """The number of entries that the worker has finished."""
     held: float = 0.0
     """The seconds from taking to finishing, summed over the finished entries."""
+    rollouts: float = 0.0
+    """For an agent worker, the seconds that its finished rollouts have taken, summed."""
+    sampling: float = 0.0
+    """The seconds of `rollouts` that were spent waiting for the sampler."""
+    waiting: float = 0.0
+    """For the trainer, the seconds in which it has waited for a step's groups."""
+    for_stragglers: float = 0.0
+    """The seconds of `waiting` in which enough groups, or most of the admitted samples, were already scored."""
+    for_overdue: float = 0.0
+    """The seconds of `for_stragglers` in which enough groups were scored, but an older group had to go first."""
 
 
 class WorkMeter:

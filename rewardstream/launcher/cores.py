@@ -18,13 +18,13 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def share_cores(cores: int, agent_workers: int, max_staleness: int) -> ThreadCounts:
+def share_cores(cores: int, agent_workers: int, lookahead: int) -> ThreadCounts:
     """Give half of the cores to sampling, and half to training.
 
     Both get all cores if they never run at the same time. Both also get all of a machine with two cores, because one
     side always waits for the other, and would leave half of that machine idle.
     """
-    if max_staleness == 0 or cores <= 2:
+    if lookahead == 0 or cores <= 2:
         sampling = training = cores
     else:
         sampling = cores // 2

@@ -63,7 +63,7 @@ class _LocalRun:
         self._overrides = command.overrides
         self._broker = broker
         self._supervisor = supervisor
-        self._threads = share_cores(usable_cores(), config.rollout.workers, config.trainer.max_staleness)
+        self._threads = share_cores(usable_cores(), config.rollout.workers, config.trainer.steps_ahead)
         self.trainer: ChildProgram | None = None
 
     async def run(self, *, fresh: bool) -> None:

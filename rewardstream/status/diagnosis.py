@@ -8,12 +8,15 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from infra.coordination.heartbeat import GENERATING, PRODUCING, SCORING, TRAINING
+from infra.coordination.heartbeat import GENERATING, PRODUCING, SCORING, TRAINING, WorkerReport
 from infra.settings.config import Config
 from rewardstream.status.snapshot import Snapshot, Stage
 
 _BALANCED = 0.75  # The slowest stage is no bottleneck if it has this share of the second slowest's capacity.
 _MOSTLY_FULL = 0.3  # Workers that are full for this share of their busy time could use help.
+_MOSTLY_SAMPLING = 0.5  # Rollouts that wait for the sampler for this share of their time would gain from more samplers.
+_MOSTLY_STRAGGLERS = 0.4  # Workers that go through a step at an even pace stay below a third.
+_WIDE_STALENESS = 32
 _DRAIN_SECONDS = 30  # Without training, a pool should be able to work off its backlog in this time.
 _WORKER_NAMES = {PRODUCING: "producer", GENERATING: "agent worker", SCORING: "reward worker", TRAINING: "trainer"}
 
@@ -47,6 +50,9 @@ def diagnose(snapshot: Snapshot, config: Config) -> Diagnosis:
         return Diagnosis("the trainer is loading the model, or repeating steps from its journal")
     if snapshot.phase == "scoring":
         return _diagnose_scoring(stages)
+    [trainer] = (stage.workers[0] for stage in stages if stage.name == TRAINING)
+    if trainer.straggler_share >= _MOSTLY_STRAGGLERS:
+        return _diagnose_stragglers(trainer, stages, config)
     working = [stage for stage in stages if stage.name != PRODUCING]
     if unmeasured := [stage for stage in working if not stage.capacity]:
         return Diagnosis(f"it is too early to tell: {unmeasured[0].title} has not finished anything yet")
@@ -66,22 +72,54 @@ def _advice(stage: Stage, factor: float, config: Config) -> tuple[str, int | Non
 
     The number is never greater than the number that would have work at one time.
     """
-    groups = config.trainer.groups_per_step
-    samples = groups * config.rollout.group_size
+    samples = config.trainer.groups_per_step * config.rollout.group_size
+    admitted = samples * (config.trainer.steps_ahead + 1)
     if stage.name == TRAINING:
         ranks = stage.workers[0].ranks
         if (count := min(math.ceil(ranks * factor), samples)) > ranks:
             return f"about {count} ranks in trainer.devices would keep up", count
-    elif stage.name == GENERATING and config.rollout.traits.uses_servers and not config.settings.agents:
+    elif stage.name == GENERATING and config.rollout.traits.uses_servers and _is_mostly_sampling(stage):
         count = math.ceil((len(config.rollout.urls) or config.rollout.replicas) * factor)
         return f"about {count} vLLM replicas would keep up, unless long replies set the pace", count
     elif _is_full(stage):
-        most = groups if stage.name == GENERATING else samples * (config.trainer.max_staleness + 1)
+        most = _useful_agent_workers(stage, admitted, config) if stage.name == GENERATING else admitted
         if (count := min(math.ceil(len(stage.workers) * factor), most)) > len(stage.workers):
             return f"about {count} {_WORKER_NAMES[stage.name]}s would keep up", count
     wait = f"{stage.latency_seconds or 0:.3g} s"
-    cure = "Give the roles devices of their own" if config.mode.colocate else "Raise trainer.max_staleness"
+    lookahead = math.ceil((config.trainer.steps_ahead + 1) * factor) - 1
+    cure = _set(config, lookahead, max(config.trainer.max_staleness, lookahead))
     return f"its work takes {wait} without queueing, so more workers would not help. {cure}", None
+
+
+def _useful_agent_workers(stage: Stage, admitted: int, config: Config) -> int:
+    """Return the most agent workers that would speed generation up, if `admitted` rollouts may run at once."""
+    if _is_mostly_sampling(stage):
+        return config.trainer.groups_per_step
+    limits = [agent.concurrency for agent in config.agents.values() if agent.concurrency]
+    return min(math.ceil(admitted / min([config.rollout.concurrency, *limits])), admitted // config.rollout.group_size)
+
+
+def _diagnose_stragglers(trainer: WorkerReport, stages: list[Stage], config: Config) -> Diagnosis:
+    """Diagnose a trainer that mostly waits for a few slow samples, while the others are already scored."""
+    settings = config.trainer
+    lookahead, staleness = settings.steps_ahead, settings.max_staleness
+    if settings.takes_prompts_in_order:
+        cure = _set(config, max(2, lookahead), max(_WIDE_STALENESS, 2 * staleness))
+    elif 2 * trainer.overdue_share >= trainer.straggler_share:
+        cure = _set(config, lookahead, 2 * staleness)
+    else:  # Slow groups have taken up the whole lookahead.
+        cure = _set(config, 2 * lookahead + 1, max(staleness, 4 * lookahead + 2))
+    slow = max((stage for stage in stages if stage.name in (GENERATING, SCORING)), key=lambda s: s.oldest_seconds or 0)
+    oldest = f" The oldest has been {slow.title} for {slow.oldest_seconds:.0f} s." if slow.oldest_seconds else ""
+    share = f"{trainer.straggler_share:.0%} of its time"
+    return Diagnosis(f"the trainer waits for stragglers for {share}, so more workers would not help.{oldest} {cure}")
+
+
+def _set(config: Config, lookahead: int, max_staleness: int) -> str:
+    """Return the advice to resume with these settings, which colocate mode would ignore."""
+    if config.mode.colocate:
+        return "Give the roles devices of their own"
+    return f"Resume with trainer.lookahead={lookahead} trainer.max_staleness={max_staleness}"
 
 
 def _diagnose_scoring(stages: list[Stage]) -> Diagnosis:
@@ -103,6 +141,11 @@ def _diagnose_scoring(stages: list[Stage]) -> Diagnosis:
 
 def _is_full(stage: Stage) -> bool:
     return statistics.mean(worker.full_share for worker in stage.workers if worker.capacity) >= _MOSTLY_FULL
+
+
+def _is_mostly_sampling(stage: Stage) -> bool:
+    shares = [worker.sampling_share for worker in stage.workers if worker.sampling_share is not None]
+    return statistics.mean(shares or [1.0]) >= _MOSTLY_SAMPLING
 
 
 def _blame(stage: Stage, text: str, workers: int | None) -> Diagnosis:

@@ -53,7 +53,7 @@ async def take_snapshot(config: Config, broker: Broker) -> Snapshot:
     trainer = config.settings.trainer
     seconds, micros = map(int, await broker.call("TIME"))
     now = seconds * 1000 + micros // 1000
-    workers = await live_workers(broker, now)
+    workers = await live_workers(broker)
     progress = await latest_progress(broker)
     fingerprints = as_dict(await broker.call("HGETALL", keys.fingerprints))
     # An entry on a stage's first stream counts once. A pool has a second stream, on which an entry is a whole group.

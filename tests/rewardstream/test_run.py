@@ -195,7 +195,7 @@ def test_bad_input_is_one_message_before_any_model_loads(commands, tmp_path, tin
 
 
 def test_the_trainer_and_the_agent_workers_split_the_cores_only_if_they_work_at_once():
-    assert share_cores(16, agent_workers=2, max_staleness=1) == (8, 4)
-    assert share_cores(16, agent_workers=2, max_staleness=0) == (16, 8)
-    assert share_cores(2, agent_workers=1, max_staleness=1) == (2, 2)
-    assert share_cores(1, agent_workers=3, max_staleness=1) == (1, 1)
+    assert share_cores(16, agent_workers=2, lookahead=1) == (8, 4)
+    assert share_cores(16, agent_workers=2, lookahead=0) == (16, 8)
+    assert share_cores(2, agent_workers=1, lookahead=1) == (2, 2)
+    assert share_cores(1, agent_workers=3, lookahead=1) == (1, 1)

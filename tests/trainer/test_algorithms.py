@@ -35,7 +35,8 @@ from trainer.algorithms.losses.decoupled import decoupled
 from trainer.algorithms.losses.gspo import gspo
 from trainer.algorithms.schedule import learning_rate
 from trainer.batches.groups import ScoredTrajectory
-from trainer.batches.selection import choose_batch
+from trainer.batches.position import Position
+from trainer.batches.selection import choose_batch, is_droppable
 from trainer.engine.forward.policy import Policy
 
 
@@ -205,10 +206,11 @@ def test_a_truncated_reply_is_in_the_baseline_and_not_in_the_loss():
 
 def test_dynamic_sampling_drops_uniform_groups_up_to_its_limit_and_never_failed_ones():
     groups = make_groups(LENGTHS["short"], REWARDS * 3)
-    finished = dict(enumerate(groups, 100))
-    choices = [choose_batch(100, finished, settings_with(groups_per_step=12, max_dropped=most)) for most in (0, 2, 9)]
-    assert [choice.dropped for choice in choices] == [[], [1, 6], [1, 6, 11]]
-    assert [choice.prompts for choice in choices] == [list(range(100, end)) for end in (112, 114, 115)]
+    finished = {number: is_droppable(group, settings_with(max_dropped=1)) for number, group in enumerate(groups, 100)}
+    for most, dropped in ((0, []), (2, [101, 106]), (9, [101, 106, 111])):
+        choice = choose_batch(Position(100), 0, finished, settings_with(groups_per_step=12, max_dropped=most))
+        assert choice.dropped == dropped and choice.is_ready
+        assert sorted(choice.kept + dropped) == list(range(100, 112 + len(dropped)))
 
 
 def test_a_users_own_take_the_same_door(tmp_path):

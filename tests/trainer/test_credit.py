@@ -16,7 +16,7 @@ from rewardstream import Sample
 from tests.support.learning import batch_of, settings_with
 from trainer.batches.failures import FailureCheck
 from trainer.batches.groups import ScoredTrajectory, has_signal
-from trainer.batches.selection import choose_batch
+from trainer.batches.selection import is_droppable
 from trainer.reporting.metrics import eval_metrics, step_metrics
 
 META = SampleMeta(id="x", kind="train")
@@ -87,11 +87,8 @@ def test_without_turn_values_both_kinds_of_credit_are_the_same(samples):
 
 def test_equal_totals_have_signal_only_under_credit_by_turn():
     group = [played([1, 1], [1, 0]), played([1, 1], [0, 1])]
-    for credit, dropped in (("sample", [0]), ("turn", [])):
-        assert (
-            choose_batch(0, {0: group}, settings_with(groups_per_step=1, max_dropped=1, credit=credit)).dropped
-            == dropped
-        )
+    for credit, droppable in (("sample", True), ("turn", False)):
+        assert is_droppable(group, settings_with(max_dropped=1, credit=credit)) == droppable
     assert not has_signal([played([1, 1], [0.1, 0.2], 0.3), played([1, 1], [0.1, 0.2], 0.1 + 0.2)], 0.9)
 
 

@@ -5,7 +5,7 @@ import pytest
 from tests.support.learning import make_groups, make_learner, settings_with, update
 from tests.support.models import make_model
 from trainer.algorithms.rounding import merge_close
-from trainer.batches.selection import choose_batch
+from trainer.batches.selection import is_droppable
 from trainer.reporting.metrics import pass_at, step_metrics
 
 
@@ -15,7 +15,7 @@ def test_a_group_that_differs_only_by_rounding_has_no_signal(rewards):
     groups = make_groups([3, 4], [rewards])
     assert not update(make_learner(make_model()), groups).changed
     assert step_metrics(1, groups, 2)["groups/with_signal"] == 0
-    assert choose_batch(0, {0: groups[0]}, settings_with(groups_per_step=1, max_dropped=1)).dropped == [0]
+    assert is_droppable(groups[0], settings_with(max_dropped=1))
 
 
 def test_small_real_differences_are_kept():

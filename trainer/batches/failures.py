@@ -1,7 +1,8 @@
 """The check that stops a run whose rewards or agents are broken."""
 
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from trainer.batches.groups import Group, has_token_values
 
@@ -22,8 +23,22 @@ class FailureCheck:
         self._empty_batches = 0
         self._batches_without_token_values = 0
 
-    def reason_to_stop(self, batch_name: str, groups: Sequence[Group]) -> str | None:
-        """Returns why the run must stop at this batch, or None. Failures within the limit are logged."""
+    def are_too_many(self, groups: Sequence[Group]) -> bool:
+        """Returns whether the share of failed samples in the groups is over the limit."""
+        return sum(map(_failed_in, groups)) > self._max_failed * sum(map(len, groups))
+
+    def are_too_many_in_order(self, groups: Mapping[int, Group], groups_per_step: int) -> bool:
+        """Returns whether these groups, by prompt number, would put a step over the limit if steps went in order."""
+        failed_shares: dict[int, float] = defaultdict(float)
+        for number, group in groups.items():
+            failed_shares[number // groups_per_step] += _failed_in(group) / len(group)
+        return max(failed_shares.values(), default=0) > self._max_failed * groups_per_step
+
+    def reason_to_stop(self, batch_name: str, groups: Sequence[Group], is_typical: bool = True) -> str | None:
+        """Returns why the run must stop at this batch, or None. Failures that do not stop it are logged.
+
+        A batch that is not typical of the data may have any number of failures.
+        """
         scores = [score for group in groups for _, score in group]
         failed = [score for score in scores if score.status == "failed"]
         if crashed := [
@@ -45,7 +60,7 @@ class FailureCheck:
             log.warning("%s", summary)
         elif failed:
             summary = f"{len(failed)} of the {len(scores)} samples of {batch_name} failed. The first: {failed[0].error}"
-            if len(failed) > self._max_failed * len(scores):
+            if is_typical and self.are_too_many(groups):
                 return f"{summary}\n{failed[0].traceback or ''}That is more than trainer.max_failed. {_ADVICE}"
             log.warning("%s", summary)
         return None
@@ -57,3 +72,7 @@ class FailureCheck:
         has_none = all(score.status == "scored" and not has_token_values(score) for [(_, score)] in groups)
         self._batches_without_token_values = self._batches_without_token_values + 1 if has_none else 0
         return self._batches_without_token_values == _EMPTY_BATCHES_IN_A_ROW
+
+
+def _failed_in(group: Group) -> int:
+    return sum(score.status == "failed" for _, score in group)

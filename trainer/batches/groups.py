@@ -7,6 +7,7 @@ from infra.messages.types import ScoreMessage, Trajectory
 from infra.settings.schema import TrainerSettings
 from trainer.algorithms.credit import returns_by_turn
 from trainer.algorithms.rounding import merge_close
+from trainer.batches.position import Position
 
 
 class ScoredTrajectory(NamedTuple):
@@ -29,6 +30,8 @@ class Batch:
     """All groups that the step has consumed, in the order of their prompts."""
     dropped: list[int]
     """The indexes in `groups` of those that dynamic sampling has replaced. They are not trained on."""
+    position: Position
+    """The run's position in the data after this step."""
     settings: TrainerSettings
     max_new_tokens: int
     """`rollout.max_new_tokens`, by which `trainer.average: constant` divides the loss."""
@@ -37,11 +40,6 @@ class Batch:
     def kept(self) -> list[Group]:
         """The groups to train on."""
         return [group for index, group in enumerate(self.groups) if index not in self.dropped]
-
-    @property
-    def next_position(self) -> int:
-        """The number of the next step's first prompt."""
-        return self.groups[-1][0].trajectory.meta.number + 1
 
 
 def is_compared(score: ScoreMessage) -> bool:

@@ -58,10 +58,13 @@ class PendingGroup:
     def is_scored_by(self, pool: str) -> bool:
         return all(any(score.pool == pool for score in self._scores_of(index)) for index in range(self.size))
 
-    def is_complete(self) -> bool:
-        """Returns whether every sample has a trajectory, and a score from every pool."""
+    def scored_count(self) -> int:
+        """Returns the number of samples that have a trajectory, and a score from every pool."""
         each = map(self._scores_of, range(self.size))
-        return all(scores and len(scores) >= min(s.pools for s in scores) for scores in each) and self.is_generated()
+        return sum(len(scores) >= min(score.pools for score in scores) for scores in each if scores)
+
+    def is_complete(self) -> bool:
+        return self.is_generated() and self.scored_count() == self.size
 
     def completed(self) -> Group | None:
         """Returns the group, or None while something is missing."""

@@ -52,6 +52,12 @@ class GroupReader:
         self._scores = Consumer(broker, broker.keys.scores, TRAINER, sole=True)
         self._arrival = asyncio.Event()
         self.pending: dict[GroupKey, PendingGroup] = {}
+        self.finished: dict[GroupKey, Group] = {}
+        """The pending groups that are complete."""
+        self.scored_counts: dict[GroupKey, int] = {}
+        """The number of samples in each pending group that have all their scores."""
+        self.completions = 0
+        """How often a group has become complete."""
         self.resets = 0
         """How often `reset` has been called."""
 
@@ -71,12 +77,10 @@ class GroupReader:
         """Waits until these groups are complete, and returns them. Returns None if the reader was reset meanwhile."""
         resets = self.resets
         for key in keys:
-            await self.wait_until(lambda: self._is_complete(key) or self.resets != resets)  # noqa: B023
+            await self.wait_until(lambda: key in self.finished or self.resets != resets)  # noqa: B023
         # If Redis has lost a trajectory, its sample is generated again, and a score could belong to either attempt.
         await self.reset_if_redis_lost_entries()
-        if not all(map(self._is_complete, keys)):
-            return None
-        return [self.pending[key].completed() or [] for key in keys]
+        return [self.finished[key] for key in keys] if all(key in self.finished for key in keys) else None
 
     async def reset_if_redis_lost_entries(self) -> None:
         for consumer in (self._trajectories, self._scores):
@@ -88,6 +92,8 @@ class GroupReader:
     def reset(self) -> None:
         """Forget what was read and not acknowledged, and read it from Redis again, as a new trainer would."""
         self.pending.clear()
+        self.finished.clear()
+        self.scored_counts.clear()
         self._trajectories.forget()
         self._scores.forget()
         self.resets += 1
@@ -101,14 +107,17 @@ class GroupReader:
             if any(trajectory.meta.policy_version < oldest_version for trajectory in generated):
                 found, first = True, generated[0]
                 meta = replace(first.meta, round=first.meta.round + 1, policy_version=oldest_version)
-                if self._is_complete(key := key_of(meta)):
+                if (key := key_of(meta)) in self.finished:
                     self._start_round(self.pending[key], [replace(first, meta=meta)], regenerate=True)
+                    self._review(key)
         return found
 
     def acknowledge(self, groups: Iterable[Group]) -> None:
         """Let Redis forget these groups. `is_wanted` must already be false for them."""
         for group in groups:
-            done = self.pending.pop(key_of(group[0].trajectory.meta), PendingGroup(0))
+            done = self.pending.pop(key := key_of(group[0].trajectory.meta), PendingGroup(0))
+            self.finished.pop(key, None)
+            self.scored_counts.pop(key, None)
             for entry_id in done.trajectory_entries:
                 self._trajectories.finish(entry_id)
             for entry_id in done.score_entries:
@@ -122,6 +131,9 @@ class GroupReader:
         async def add_all(batch: list[tuple[Entry, Message]]) -> None:
             for entry, message in batch:
                 self._add(entry.id, message)
+            for key in self.pending.keys() & {key_of(message.meta) for _, message in batch}:
+                self._review(key)
+            self._arrival.set()
 
         def give_up(meta: SampleMeta, reason: str) -> list[OutputEntry]:
             return [OutputEntry(stream, encode(failed(meta, reason)))] if self._is_wanted(meta) else []
@@ -132,8 +144,15 @@ class GroupReader:
         groups = self.pending.values()
         return set().union(*(g.score_entries if consumer is self._scores else g.trajectory_entries for g in groups))
 
-    def _is_complete(self, key: GroupKey) -> bool:
-        return key in self.pending and self.pending[key].is_complete()
+    def _review(self, key: GroupKey) -> None:
+        """Bring `finished` and `scored_counts` up to date for a pending group that has changed."""
+        group = self.pending[key]
+        self.scored_counts[key] = group.scored_count()
+        if completed := group.completed():
+            self.finished[key] = completed
+            self.completions += 1
+        else:
+            self.finished.pop(key, None)
 
     def _add(self, entry_id: bytes, message: Message) -> None:
         meta = message.meta
@@ -149,7 +168,6 @@ class GroupReader:
                 group.rounds_to_rescore.add(meta.round)
             if group.rounds_to_rescore:
                 self._rescore_if_complete(group)
-            self._arrival.set()
 
     def _rescore_if_complete(self, group: PendingGroup) -> None:
         """If a complete group has an unusable score, have all of it scored again: a reward may compare its samples."""

@@ -2,26 +2,31 @@
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from infra.errors import InputError
 from infra.output import OutputFolder, commit, paths_by_step, remove, start_draft
 from infra.tasks import run_blocking
+from trainer.batches.position import Position
 
 _INFO_FILE = "checkpoint.json"
+
+
+def _as_position(stored: Any) -> Any:
+    """In format 1, steps took the prompts in order, and the position was the next prompt's number."""
+    return Position(watermark=stored) if isinstance(stored, int) else stored
 
 
 class CheckpointInfo(BaseModel):
     """The content of a checkpoint's `checkpoint.json`: where the run stood when the checkpoint was saved."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     step: int = 0
     """The learning rate follows from the step, and the random state from the step and the seed."""
     seed: int = 0
-    position: int = 0
-    """The number of the next prompt to train on."""
+    position: Annotated[Position, BeforeValidator(_as_position)] = Position()
     files: dict[str, int] = {}
     """The size of each tensor file, by which an incomplete copy is detected."""
     line: dict[str, Any] | None = None

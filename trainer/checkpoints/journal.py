@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from infra.errors import InputError
 from infra.messages.codec import decode, encode
 from infra.messages.types import ScoreMessage, Trajectory
@@ -12,8 +14,10 @@ from infra.output import OutputFolder, atomically, paths_by_step
 from infra.settings.config import Config
 from infra.settings.schema import TrainerSettings
 from trainer.batches.groups import Batch, ScoredTrajectory
+from trainer.batches.position import Position
 
-FORMAT = 1
+FORMAT = 2
+_POSITION = TypeAdapter(Position)
 _FUNCTION_KEYS = ("advantage", "loss")
 # These keys of `trainer` decide an update's result. They are stored, so that a replay gives the same weights.
 _UPDATE_KEYS = {
@@ -38,6 +42,7 @@ class Journal:
             "format": FORMAT,
             "groups": [[(encode(trajectory), encode(score)) for trajectory, score in group] for group in batch.groups],
             "dropped": batch.dropped,
+            "position": _POSITION.dump_python(batch.position, mode="json"),
             "update": batch.settings.model_dump(include=_UPDATE_KEYS),
             "max_new_tokens": batch.max_new_tokens,
         }
@@ -51,16 +56,19 @@ class Journal:
         path = self._path(step)
         try:
             content = unpack(path.read_bytes())
-            if content["format"] != FORMAT:
-                raise ValueError(f"it has format {content['format']}, and this release reads {FORMAT}")
+            if content["format"] not in (1, FORMAT):
+                raise ValueError(f"it has format {content['format']}, and this release reads 1 and {FORMAT}")
             groups = [
                 [ScoredTrajectory(decode(Trajectory, t), decode(ScoreMessage, s)) for t, s in group]
                 for group in content["groups"]
             ]
-            # Release 0.1 did not store max_new_tokens.
+            # Format 1 lacks these two. Its steps took the prompts in order.
+            in_order = Position(watermark=groups[-1][0].trajectory.meta.number + 1)
+            position = _POSITION.validate_python(content.get("position", in_order))
             max_new_tokens = content.get("max_new_tokens", self._config.rollout.max_new_tokens)
-            return Batch(step, groups, content["dropped"], self._settings_of(content["update"]), max_new_tokens)
-        except (OSError, KeyError, TypeError, ValueError) as error:
+            settings = self._settings_of(content["update"])
+            return Batch(step, groups, content["dropped"], position, settings, max_new_tokens)
+        except (OSError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"cannot resume from {path}: {error}. Restore it, or start again with --fresh") from error
 
     def delete_through(self, checkpoint_step: int) -> None:

@@ -27,9 +27,14 @@ class RunState:
         self.step = self.checkpoints.newest.step
         """The last step whose batch is in the journal or in a checkpoint. It is also the policy version."""
         self.position = self.checkpoints.newest.position
-        """The number of the next prompt to train on."""
+        """The prompts that the steps up to `step` have used."""
         if (last := self.journal.last_step()) > self.step:
-            self.step, self.position = last, self.journal.read(last).next_position
+            self.step, self.position = last, self.journal.read(last).position
+
+    @property
+    def dropped(self) -> int:
+        """The number of groups that dynamic sampling has replaced so far."""
+        return self.position.used - self.step * self._settings.groups_per_step
 
     @property
     def has_steps_left(self) -> bool:
@@ -52,12 +57,12 @@ class RunState:
         if meta.kind == "eval":
             # The evaluation of a later step belongs to a trainer that has taken over, and must not be acknowledged.
             return meta.step > self.step or (meta.step == self.step and self.is_evaluation_due)
-        return meta.kind == "train" and meta.number >= self.position
+        return meta.kind == "train" and not self.position.is_used(meta.number)
 
     async def advance(self, batch: Batch) -> None:
         """Write the batch to the journal, and make its step the current one."""
         await run_blocking(self.journal.write, batch)
-        self.step, self.position = batch.step, batch.next_position
+        self.step, self.position = batch.step, batch.position
 
     def update_record(self, **changes: object) -> None:
         self.record = self.record.model_copy(update=changes)

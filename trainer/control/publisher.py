@@ -36,12 +36,14 @@ class Publisher:
     async def announce(self, replacements: int = 0) -> None:
         """Tell the other roles where the run stands. `replacements` counts the groups that the next step drops."""
         state = self._state
-        dropped = state.position - state.step * self._settings.groups_per_step + replacements
+        dropped = state.dropped + replacements
         progress = Progress(
             policy_version=state.step,
             weights=self._publication_id,
             admit_until=admit_until(state.step, dropped, self._settings),
             dropped=dropped,
+            stragglers=state.position.stragglers,
+            used_until=state.position.end if state.position.stragglers else 0,
             phase="eval" if state.is_evaluation_due else "train",
         )
         await self._redis.announce(progress)

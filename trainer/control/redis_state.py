@@ -57,7 +57,7 @@ class RedisState:
         """
         broker, keys = self._broker, self._broker.keys
         await self.announce(Progress(policy_version=self._state.step, phase="done"))
-        if int(await broker.call("HGET", keys.state, "admitted") or 0) <= self._state.position:
+        if int(await broker.call("HGET", keys.state, "admitted") or 0) <= self._state.position.watermark:
             await broker.call("XGROUP", "DESTROY", keys.trajectories, TRAINER)
 
     async def repair_after_data_loss(self, reader: GroupReader) -> None:
@@ -78,7 +78,7 @@ class RedisState:
 
     async def _restore_producer_position(self) -> None:
         """If Redis has lost the producer's position, set it to the first prompt that has not been trained on."""
-        broker, keys, position = self._broker, self._broker.keys, self._state.position
+        broker, keys, position = self._broker, self._broker.keys, self._state.position.watermark
         while int((admitted := await broker.call("HGET", keys.state, "admitted") or b"") or 0) < position:
             await self._lease.confirm()
             await broker.script("append", [keys.prompts, keys.state], ["admitted", admitted, position, 0])
