@@ -1,4 +1,4 @@
-"""Scoring trajectories with every reward of a pool, and then with the pool's manager."""
+"""Scoring trajectories with the rewards of a pool, and then with the pool's manager."""
 
 import asyncio
 import logging
@@ -19,6 +19,7 @@ from infra.settings.schema import RewardSettings
 from infra.streams.broker import Broker
 from infra.tasks import gather_all, race
 from reward_workers.cache import ResultCache, cache_key
+from reward_workers.choice import RewardChoice
 from reward_workers.fingerprints import pool_fingerprint, reward_fingerprint
 from reward_workers.functions.spec import RewardSpec
 from reward_workers.hosting.process import RewardRequest
@@ -97,8 +98,7 @@ class PoolScorer:
     ) -> None:
         self._pool = pool
         self._cache = ResultCache(broker, config.scoring.cache_size)
-        self._pool_count = 0 if pool.shadow else sum(not other.shadow for other in config.pools)
-        """How many pools' scores add up to a sample's reward. It is 0 in a shadow pool, whose scores add nothing."""
+        self.choice = RewardChoice(config, pool)
         self._weights = {name: reward.weight for name, reward in pool.rewards.items()}
 
         def new_runner(title: str, settings: RewardSettings, manager_of: list[str] | None = None) -> RewardRunner:
@@ -177,12 +177,14 @@ class PoolScorer:
 
     def failed_score(self, meta: SampleMeta, error: str) -> ScoreMessage:
         """Return the score of a sample that cannot be given to the rewards at all."""
-        return ScoreMessage(meta=meta, pool=self._pool.name, pools=self._pool_count, status="failed", error=error)
+        pools = self.choice.pool_count(meta)
+        return ScoreMessage(meta=meta, pool=self._pool.name, pools=pools, status="failed", error=error)
 
     async def score(self, groups: Sequence[Sequence[PendingSample]]) -> None:
         """Score the samples, and call each sample's `on_score` as soon as its score is known.
 
-        There must be at least one sample. Pass a sample that no reward needs in its group as a group of one.
+        There must be at least one sample, and each must want one of the pool's rewards. Pass a sample that no reward
+        needs in its group as a group of one.
         """
         progress = _ScoringProgress(unscored=sum(map(len, groups)))
         for name, runner in self._rewards.items():
@@ -198,6 +200,8 @@ class PoolScorer:
         for group in groups:
             applicable = []
             for pending in group:
+                if name not in self.choice.rewards(pending.trajectory.meta):
+                    continue
                 if result := self._result_without_a_call(name, runner, pending):
                     self._add_results(progress, name, [pending], None, [result])
                 else:
@@ -253,13 +257,13 @@ class PoolScorer:
             pending.results[name] = result
             if key:
                 progress.to_cache[key] = result
-            if len(pending.results) == len(self._rewards):
+            if len(pending.results) == len(self.choice.rewards(pending.trajectory.meta)):
                 self._ask_manager(progress, pending)
 
     def _ask_manager(self, progress: _ScoringProgress, pending: PendingSample) -> None:
         """Have the manager combine a sample's results. It is not asked if a reward has failed, or if none applies."""
         sample = pending.trajectory.sample
-        results = {name: pending.results[name] for name in self._rewards}
+        results = {name: pending.results[name] for name in self.choice.rewards(pending.trajectory.meta)}
         values = {
             name: result.value
             for name, result in results.items()
@@ -292,7 +296,7 @@ class PoolScorer:
             progress.all_scored.set()
 
     def _score_message(self, pending: PendingSample, total: RewardResult) -> ScoreMessage:
-        reward_results = [(name, pending.results[name]) for name in self._rewards]
+        reward_results = [(name, pending.results[name]) for name in self.choice.rewards(pending.trajectory.meta)]
         results = [*reward_results, ("manager", total)]
         errors = [f"{name}: {result.error}" for name, result in results if result.error]
         reward, parts = total.value, None
@@ -301,7 +305,7 @@ class PoolScorer:
         return ScoreMessage(
             meta=pending.trajectory.meta,
             pool=self._pool.name,
-            pools=self._pool_count,
+            pools=self.choice.pool_count(pending.trajectory.meta),
             fingerprint=self.fingerprint,
             status="failed" if errors else "skipped" if reward is None else "scored",
             reward=reward,

@@ -25,6 +25,7 @@ from infra.streams.consumer import Consumer, Entry, GroupMember, OutputEntry
 from infra.streams.keys import pool_group
 from infra.streams.meter import WorkTotals
 from infra.tasks import gather_or_cancel, race
+from reward_workers.choice import RewardChoice
 from reward_workers.scorer import PendingSample, PoolScorer
 
 _MAX_WAITING_GROUPS = 4096
@@ -88,7 +89,7 @@ class RewardWorker:
                 await asyncio.sleep(0.1)
         singles = []
         for entry, [trajectory] in entries:
-            if self._pool.shadow and trajectory.meta.kind == "client":
+            if not self._scorer.choice.owes_score(trajectory.meta):
                 self._trajectories.finish(entry.id)
             elif self._scorer.needs_group(trajectory.meta):
                 self._trajectories.finish(entry.id, [self._member_output(trajectory)])
@@ -111,7 +112,7 @@ class RewardWorker:
         for group in groups:
             scorable = []
             for pending in group:
-                if reason := _reason_not_to_score(pending.trajectory):
+                if reason := _reason_not_to_score(pending.trajectory, self._scorer.choice):
                     failure = self._scorer.failed_score(pending.trajectory.meta, reason)
                     pending.on_score(replace(failure, traceback=pending.trajectory.traceback))
                 else:
@@ -176,9 +177,9 @@ def _decode_one(fields: Fields) -> list[Trajectory]:
     return [decode(Trajectory, fields)]
 
 
-def _reason_not_to_score(trajectory: Trajectory) -> str | None:
+def _reason_not_to_score(trajectory: Trajectory, choice: RewardChoice) -> str | None:
     if trajectory.status == "failed":
         return f"no response to score: {trajectory.error}"
     if 0 < trajectory.meta.deadline < time.time():
         return "its client's deadline had passed"
-    return None
+    return choice.problem(trajectory.meta)

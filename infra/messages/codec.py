@@ -5,6 +5,7 @@ An entry has short text fields that people can read with redis-cli. The rest of 
 """
 
 import dataclasses
+import json
 from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any, TypeVar
@@ -53,7 +54,7 @@ def encode(message: Message) -> dict[bytes, bytes]:
         case Trajectory():
             text.update(status=message.status)
             body = {"sample": sample_kwargs(message.sample), "error": message.error, "traceback": message.traceback}
-            if len(message.sample.branches) > 1 or message.fixed_reward is not None:
+            if len(message.sample.branches) > 1 or message.fixed_reward is not None or message.meta.chosen:
                 text.update(v=2, fixed_reward=message.fixed_reward)
         case ScoreMessage():
             text.update(pool=message.pool, fingerprint=message.fingerprint, status=message.status)
@@ -122,7 +123,10 @@ def decode_members(fields: Fields) -> list[Trajectory]:
 
 def _meta_values(meta: SampleMeta) -> dict[str, Any]:
     """Return the fields of the metadata that differ from their defaults or are always written."""
-    return {name: value for name, default in _META_DEFAULTS if (value := getattr(meta, name)) != default}
+    values = {name: value for name, default in _META_DEFAULTS if (value := getattr(meta, name)) != default}
+    if meta.chosen:
+        values["chosen"] = json.dumps(meta.chosen)
+    return values
 
 
 def _text_fields(values: dict[str, Any]) -> dict[bytes, bytes]:

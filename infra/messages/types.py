@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, FiniteFloat, NonNegativeInt
+from pydantic_core import from_json
 
 from infra.messages.parts import RewardParts
 from infra.messages.sample import Chat, Sample
@@ -25,6 +26,10 @@ Kind = Literal["train", "eval", "client"]
 """The purpose of a sample: to be trained on, to be evaluated, or to be scored for a client."""
 Status = Literal["scored", "failed", "skipped"]
 """The outcome of scoring a sample. "skipped" means that no reward gave the sample a value, and that none failed."""
+
+
+def _parse_if_text(value: Any) -> Any:
+    return from_json(value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,6 +68,8 @@ class SampleMeta:
     """The id of the client to reply to with the score. It is empty for a run's own samples."""
     deadline: FiniteFloat = 0.0
     """The Unix time after which the client no longer waits, or 0 for no deadline."""
+    chosen: Annotated[tuple[str, ...], BeforeValidator(_parse_if_text)] = ()
+    """The names of the rewards that a client wants. If it is empty, all rewards run."""
 
     @property
     def is_greedy(self) -> bool:
