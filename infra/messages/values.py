@@ -1,12 +1,11 @@
 """Encodes users' values as msgpack, and defines the limits on their size and depth. Nothing is pickled."""
 
-import datetime
-import decimal
 import threading
-import uuid
 from typing import Any
 
 import msgpack
+
+from infra.messages.substitutes import plain_substitute
 
 MAX_BYTES = 16 * 2**20
 MAX_CONTENT_BYTES = MAX_BYTES - 256
@@ -69,13 +68,7 @@ def _substitute(value: Any) -> Any:
     """Return what to pack in place of a value that msgpack cannot encode."""
     if isinstance(value, int):
         return msgpack.ExtType(_BIG_INTEGER, str(value).encode())
-    if hasattr(value, "tolist"):  # NumPy's and torch's numbers and arrays
-        return value.tolist()
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
-    if isinstance(value, decimal.Decimal | datetime.timedelta | uuid.UUID):
-        return str(value)
-    raise TypeError(f"a value of type {type(value).__name__} cannot be sent")
+    return plain_substitute(value)
 
 
 def _read_extension(code: int, data: bytes) -> int:

@@ -1,5 +1,6 @@
 """Declares every config key, with its type and default. docs/configuration.md explains the keys."""
 
+import re
 import shlex
 from fractions import Fraction
 from pathlib import Path
@@ -346,6 +347,30 @@ class ScoringSettings(_CommonPoolSettings):
     cache_size: Integer = Field(default=100_000, ge=1)
 
 
+class ServeSettings(Section):
+    """The section `serve`: who may call the HTTP API, and with how much at a time."""
+
+    tokens: dict[Name, SecretStr] = {}
+    max_samples: Integer = Field(default=MAX_GROUP_SIZE, ge=1)
+    patience: Number = Field(default=120.0, gt=0)
+
+    @property
+    def team_tokens(self) -> list[tuple[str, str]]:
+        """Each token, after its team. A team may have several, with commas between them, while it changes over."""
+        texts = ((team, text.get_secret_value()) for team, text in self.tokens.items())
+        return [(team, token.strip()) for team, text in texts for token in text.split(",")]
+
+    @model_validator(mode="after")
+    def _check_tokens(self) -> "ServeSettings":
+        owners: dict[str, str] = {}
+        for team, token in self.team_tokens:
+            if not re.fullmatch("[!-~]+", token):
+                raise ValueError(f"a token of {team} is empty, or has a space or a character outside ASCII")
+            if owners.setdefault(token, team) != team:
+                raise ValueError(f"the teams {owners[token]} and {team} have the same token. Give each its own")
+        return self
+
+
 class LoraSettings(Section):
     """The section `trainer.lora`: the adapter that is trained in place of the model's own weights."""
 
@@ -459,6 +484,7 @@ class Settings(BaseSettings):
     agents: dict[str, Annotated[AgentSettings, _EXPAND_SHORT_FORM]] = {}
     rewards: dict[str, Annotated[RewardSettings, _EXPAND_SHORT_FORM]] = {}
     scoring: ScoringSettings = ScoringSettings()
+    serve: ServeSettings = ServeSettings()
     trainer: TrainerSettings | None = None
 
     @field_validator("run")

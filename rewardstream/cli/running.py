@@ -1,4 +1,4 @@
-"""The commands that start work: `init`, `run`, the four roles, `score` and `check`."""
+"""The commands that start work: `init`, `run`, the four roles, `score`, `serve` and `check`."""
 
 import asyncio
 from pathlib import Path
@@ -99,6 +99,21 @@ def score(
     from rewardstream.scoring.command import ScoreCommand
 
     execute("score", ScoreCommand(file, reward or [], config, workers, timeout, patience, out, debug).run)
+
+
+@app.command()
+def serve(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Beyond loopback, set serve.tokens.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 chooses a free port.")] = 8080,
+) -> None:
+    """Serve scoring over HTTP, with the workers at redis.url, or else with workers of its own."""
+    import uvloop
+
+    from rewardstream.server.command import serve_scoring
+
+    execute("serve", lambda stop: serve_scoring(config_from(config, overrides), host, port, stop), uvloop.run)
 
 
 @app.command()

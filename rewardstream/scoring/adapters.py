@@ -7,16 +7,18 @@ from typing import Any, Literal
 
 from infra.errors import InputError, RunError
 from infra.messages.sample import Sample, text_of
-from infra.messages.values import pack
 from infra.terminal import printable
 from rewardstream.scoring.score import Score
 
 log = logging.getLogger(__name__)
 
 OnFailure = float | Literal["raise"] | None
+CanSend = Callable[[Any], bool]
 
 
-def for_verl(ascore: Callable[[list[Sample]], Awaitable[list[Score]]], on_failure: OnFailure) -> Callable[..., Any]:
+def for_verl(
+    ascore: Callable[[list[Sample]], Awaitable[list[Score]]], can_send: CanSend, on_failure: OnFailure
+) -> Callable[..., Any]:
     """Return an async `compute_score` in verl's style, which scores one sample a call."""
     if on_failure is None:
         raise InputError('on_failure must be a number or "raise": verl needs a score for every sample')
@@ -25,7 +27,7 @@ def for_verl(ascore: Callable[[list[Sample]], Awaitable[list[Score]]], on_failur
     async def compute_score(
         data_source: Any, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None, **_: Any
     ) -> dict[str, float]:
-        extra = _sendable(extra_info or {})
+        extra = _sendable(extra_info or {}, can_send)
         source = None if data_source is None else str(data_source)
         sample = Sample(response=solution_str, ground_truth=ground_truth, data_source=source, extra=extra)
         [score] = await ascore([sample])
@@ -36,7 +38,7 @@ def for_verl(ascore: Callable[[list[Sample]], Awaitable[list[Score]]], on_failur
 
 
 def for_trl(
-    score_all: Callable[[list[Sample]], list[Score]], on_failure: OnFailure, truth_column: str
+    score_all: Callable[[list[Sample]], list[Score]], can_send: CanSend, on_failure: OnFailure, truth_column: str
 ) -> Callable[..., list[float | None]]:
     """Return a reward function in TRL's style, which scores a batch a call."""
     _check_on_failure(on_failure)
@@ -49,7 +51,7 @@ def for_trl(
         state = given.get("trainer_state")
         samples = []
         for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
-            row = _sendable({name: values[index] for name, values in columns.items()})
+            row = _sendable({name: values[index] for name, values in columns.items()}, can_send)
             is_chat = not isinstance(completion, str)
             source = row.pop("data_source", None)
             ids = row.get("completion_ids")
@@ -89,13 +91,6 @@ def _rewards(scores: Sequence[Score], on_failure: OnFailure) -> list[float | Non
     return [on_failure if score.status == "failed" else score.reward for score in scores]
 
 
-def _sendable(values: Mapping[str, Any]) -> dict[str, Any]:
+def _sendable(values: Mapping[str, Any], can_send: CanSend) -> dict[str, Any]:
     """Return the values that can be sent to a worker. verl and TRL put other objects in rows too, such as images."""
-
-    def can_be_sent(value: Any) -> bool:
-        try:
-            return bool(pack(value))
-        except TypeError:
-            return False
-
-    return {str(name): value for name, value in values.items() if can_be_sent(value)}
+    return {str(name): value for name, value in values.items() if can_send(value)}

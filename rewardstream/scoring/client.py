@@ -3,26 +3,21 @@
 import asyncio
 import atexit
 import concurrent.futures
-import logging
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from infra.errors import InputError, RunError
 from infra.messages.sample import Sample
-from infra.settings.config import Config
 from infra.tasks import race
-from infra.terminal import printable
-from producers.clients.submit import Submitter
-from producers.data.samples import check_sample
-from rewardstream.configs import config_of, with_plain_kwargs
 from rewardstream.scoring import adapters
+from rewardstream.scoring.link import ScoreAll, ScoringLink
 from rewardstream.scoring.score import Score
-from rewardstream.scoring.session import with_scoring
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from rewardstream.scoring.redis_link import RedisLink
 
 
 class Client:
@@ -32,12 +27,9 @@ class Client:
         [score] = client.score([Sample(prompt="2+2?", response="4", ground_truth="4")])
     """
 
-    def __init__(self, config: Config, patience: float) -> None:
+    def __init__(self, link: ScoringLink[Any]) -> None:
         """Use `Client.start` or `Client.connect` instead."""
-        if not 0 < patience < math.inf:
-            raise InputError("patience must be a number of seconds above 0")
-        self._config = config
-        self._patience = patience
+        self._link = link
         self._lock = threading.Lock()
         self._thread: _ScoringThread | None = None
         self._closed = False
@@ -51,16 +43,37 @@ class Client:
         Each value of `rewards` is a `use`, or a mapping with a reward's keys, as in a config. Further keywords are keys
         of the config's `scoring`, such as `manager`. Raises InputError if a reward cannot be loaded.
         """
-        config = with_plain_kwargs(config_of({"rewards": rewards, "scoring": {"workers": workers, **scoring}}))
-        config.require("rewards")
-        client = cls(config, patience)
+        _check_patience(patience)
+        client = cls(_import_redis_link().to_own_workers(rewards, {"workers": workers, **scoring}, patience))
         client._running_thread().ready.result()
         return client
 
     @classmethod
-    def connect(cls, url: str, run: str = "default", *, patience: float = 120) -> Self:
-        """Use the reward workers that serve `run` on the Redis at `url`. The client connects when it first scores."""
-        return cls(config_of({"run": run, "redis": {"url": url}}), patience)
+    def connect(
+        cls,
+        url: str,
+        run: str = "default",
+        *,
+        patience: float = 120,
+        token: str | None = None,
+        rewards: Sequence[str] | None = None,
+    ) -> Self:
+        """Use reward workers that are already running. The client connects when it first scores.
+
+        `url` is either the HTTP address of `rewardstream serve`, with your team's `token`, or that of a Redis, with the
+        name of the `run` that the workers serve. `rewards` names the rewards to run, if not all of them should.
+        """
+        _check_patience(patience)
+        chosen = () if rewards is None else _checked_names(rewards)
+        if not str(url).lower().startswith(("http://", "https://")):
+            if token is not None:
+                raise InputError("a token is for a server, whose URL starts with http:// or https://")
+            return cls(_import_redis_link().to_running_workers(url, run, patience, chosen))
+        if run != "default":
+            raise InputError("a server's own config names its run. Leave `run` out, and give a token as `token=`")
+        from rewardstream.scoring.http_link import HttpLink
+
+        return cls(HttpLink(url, token, patience, chosen))
 
     def score(self, samples: Iterable[Sample]) -> list[Score]:
         """Return one score for each sample, in order. Neighbouring samples with the same prompt are a group.
@@ -83,7 +96,7 @@ class Client:
 
         verl needs a number for every sample, so a failed sample gets the number `on_failure`, or raises RunError.
         """
-        return adapters.for_verl(self.ascore, on_failure)
+        return adapters.for_verl(self.ascore, self._link.can_send, on_failure)
 
     def for_trl(
         self, *, on_failure: float | Literal["raise"] | None, ground_truth: str = "ground_truth"
@@ -93,7 +106,7 @@ class Client:
         TRL has no failed samples, so a failed sample gets the value `on_failure`, or raises RunError. TRL takes None to
         mean that the reward does not apply.
         """
-        return adapters.for_trl(self.score, on_failure, ground_truth)
+        return adapters.for_trl(self.score, self._link.can_send, on_failure, ground_truth)
 
     def close(self) -> None:
         """Stop what the client has started. Calls that are still waiting raise RunError."""
@@ -109,10 +122,8 @@ class Client:
         self.close()
 
     def _submit(self, samples: Iterable[Sample]) -> "concurrent.futures.Future[list[Score]]":
-        numbered = list(enumerate(samples))
-        for index, sample in numbered:
-            check_sample(f"sample {index}", sample)
-        return self._running_thread().submit(numbered)
+        prepared = self._link.prepare(list(samples))
+        return self._running_thread().submit(prepared)
 
     def _running_thread(self) -> "_ScoringThread":
         """Return the thread that scores, and start one if necessary."""
@@ -121,19 +132,19 @@ class Client:
                 raise RunError("the client is closed")
             thread = self._thread
             was_forked = thread is not None and thread.pid != os.getpid()  # A fork does not copy threads.
-            can_reconnect = thread is not None and thread.ended.done() and self._config.redis.url
+            can_reconnect = thread is not None and thread.ended.done() and self._link.can_reconnect
             if thread is None or was_forked or can_reconnect:
-                thread = self._thread = _ScoringThread(self._config, self._patience)
+                thread = self._thread = _ScoringThread(self._link)
             return thread
 
 
 class _ScoringThread:
     """A thread with an event loop that does all the work of one client."""
 
-    def __init__(self, config: Config, patience: float) -> None:
+    def __init__(self, link: ScoringLink[Any]) -> None:
         self.pid = os.getpid()
-        self.ready: concurrent.futures.Future[Submitter] = concurrent.futures.Future()
-        """Done when samples can be submitted."""
+        self.ready: concurrent.futures.Future[ScoreAll[Any]] = concurrent.futures.Future()
+        """Done when samples can be submitted. Its result is the function that scores them."""
         self.ended: concurrent.futures.Future[None] = concurrent.futures.Future()
         """Done when the thread has stopped. Its exception says why."""
         self._closing: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -142,17 +153,17 @@ class _ScoringThread:
             future.set_running_or_notify_cancel()  # A waiter that is cancelled then cannot cancel the future.
         self._lock = threading.Lock()
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._run, args=(config, patience), name="rewardstream", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(link,), name="rewardstream", daemon=True)
         self._thread.start()
         atexit.register(self.close)
 
-    def submit(self, samples: list[tuple[int, Sample]]) -> "concurrent.futures.Future[list[Score]]":
-        """Start to score the samples. Cancelling the returned future cancels the work."""
+    def submit(self, prepared: Any) -> "concurrent.futures.Future[list[Score]]":
+        """Start to score the samples that the link has prepared. Cancelling the returned future cancels the work."""
         outcome: concurrent.futures.Future[list[Score]] = concurrent.futures.Future()
 
         async def score() -> None:
-            submitter = await asyncio.wrap_future(self.ready)
-            scores = [Score(**score.report()) async for _, score in submitter.score(samples)]
+            score_all = await asyncio.wrap_future(self.ready)
+            scores = await score_all(prepared)
             if outcome.set_running_or_notify_cancel():
                 outcome.set_result(scores)
 
@@ -182,16 +193,11 @@ class _ScoringThread:
                     self._closing.set_result(None)
             self._thread.join()
 
-    def _run(self, config: Config, patience: float) -> None:
+    def _run(self, link: ScoringLink[Any]) -> None:
         """Serve until the client is closed or scoring fails, and then fail every call that still waits."""
 
-        async def stay_open(submitter: Submitter) -> None:
-            self.ready.set_result(submitter)
-            await asyncio.Future()
-
         async def serve() -> None:
-            scoring = with_scoring(config, stay_open, _log_line, patience=patience)
-            await race(scoring, asyncio.wrap_future(self._closing))
+            await race(link.serve(self.ready.set_result), asyncio.wrap_future(self._closing))
 
         cause: BaseException = RunError("the client is closed")
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -206,5 +212,24 @@ class _ScoringThread:
                 future.set_exception(cause)
 
 
-def _log_line(line: str) -> None:
-    log.warning("%s", printable(line))
+def _check_patience(patience: float) -> None:
+    if not 0 < patience < math.inf:
+        raise InputError("patience must be a number of seconds above 0")
+
+
+def _checked_names(rewards: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(rewards, str | Mapping) or not rewards or not all(isinstance(name, str) for name in rewards):
+        raise InputError('rewards must be a list of names from the config of the workers, such as ["math"]')
+    return tuple(dict.fromkeys(rewards))
+
+
+def _import_redis_link() -> type["RedisLink"]:
+    """Import the link through Redis, whose packages the light install for verl and TRL leaves out."""
+    try:
+        from rewardstream.scoring.redis_link import RedisLink
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"this install of rewardstream scores only over HTTP, because it lacks the package {error.name!r}. "
+            "For Client.start or a Redis URL, run this in a checkout: pip install './deploy/client[redis]'"
+        ) from error
+    return RedisLink

@@ -1,4 +1,4 @@
-"""Sets up scoring for `score`, `rescore`, `check` and `Client`, which all take this one path."""
+"""Sets up scoring for `score`, `rescore`, `check`, `serve` and `Client`, which all take this one path."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -31,34 +31,53 @@ async def with_scoring(
     workers: int = 1,
     debug: bool = False,
 ) -> None:
-    """Call `work` with a submitter, through which it can have samples scored.
+    """Call `work` with a submitter, through which it can have samples scored. `with_workers` provides the workers.
+
+    `patience` is how many seconds to wait for a score, beyond the rewards' longest time-out.
+    """
+
+    async def submit(broker: Broker) -> None:
+        submitter = Submitter(broker, _DEBUG_PATIENCE_SECONDS if debug else patience_for(config, patience))
+        try:
+            await race(work(submitter), submitter.serve())
+        finally:
+            await submitter.close()
+
+    await with_workers(config, submit, show, workers=workers, debug=debug)
+
+
+def patience_for(config: Config, patience: float) -> float:
+    """Return the seconds that a submitter waits for a score: `patience`, and the rewards' longest time-out."""
+    return patience + max((reward.timeout for reward in config.settings.rewards.values()), default=0)
+
+
+async def with_workers(
+    config: Config,
+    work: Callable[[Broker], Awaitable[None]],
+    show: Callable[[str], None],
+    *,
+    workers: int = 1,
+    debug: bool = False,
+) -> None:
+    """Call `work` with a connection to the Redis on which the config's reward workers listen.
 
     If the config has a `redis.url`, the reward workers that already run there do the scoring. Otherwise a Redis, model
     servers and reward workers are started, and are stopped when `work` ends.
 
-    `workers` is the size of each pool for which the config gives none. `patience` is how many seconds to wait for a
-    score, beyond the rewards' longest time-out. With `debug`, the rewards run in this process.
+    `workers` is the size of each pool for which the config gives none. With `debug`, the rewards run in this process.
     """
     async with connected(config, None, show) as (broker, redis_supervisor), Supervisor(show) as supervisor:
-        longest_timeout = max((reward.timeout for reward in config.settings.rewards.values()), default=0)
-        submitter = Submitter(broker, _DEBUG_PATIENCE_SECONDS if debug else patience + longest_timeout)
 
-        async def score() -> None:
-            await race(work(submitter), submitter.serve())
-
-        async def start_and_score() -> None:
+        async def start_and_work() -> None:
             if config.redis.url:
-                return await score()
+                return await work(broker)
             served = await start_servers(config, supervisor)
             if debug:
-                return await _with_inline_workers(served, broker, score)
+                return await _with_inline_workers(served, broker, lambda: work(broker))
             await start_reward_workers(served, broker, supervisor, workers)
-            return await score()
+            return await work(broker)
 
-        try:
-            await race(start_and_score(), redis_supervisor.failure(), supervisor.failure())
-        finally:
-            await submitter.close()
+        await race(start_and_work(), redis_supervisor.failure(), supervisor.failure())
 
 
 async def _with_inline_workers(config: Config, broker: Broker, work: Callable[[], Awaitable[None]]) -> None:

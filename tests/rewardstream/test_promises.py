@@ -25,7 +25,7 @@ from trainer.algorithms.loading import Advantage, Loss
 CALLS = {
     "ChatModel.chat": "async self, messages, schema=None, *, attempts=3, **request",
     "Client.start": "rewards, workers=1, *, patience=120, **scoring",
-    "Client.connect": "url, run='default', *, patience=120",
+    "Client.connect": "url, run='default', *, patience=120, token=None, rewards=None",
     "Client.score": "self, samples",
     "Client.ascore": "async self, samples",
     "Client.for_verl": "self, *, on_failure",
@@ -84,6 +84,7 @@ COMMANDS = {
         {"--reward": MANY, "--config": None, "--workers": None, "--timeout": None}
         | {"--patience": 120, "--out": None, "--debug": False},
     ),
+    "serve": (ON_A_CONFIG, {"--host": "127.0.0.1", "--port": 8080}),
     "check": (ON_A_CONFIG, {"--debug": False}),
     "status": (ON_A_CONFIG, {"--json": False, "--watch": False}),
     "dashboard": (ON_A_CONFIG, {"--port": 8765, "--host": "127.0.0.1"}),
@@ -159,6 +160,7 @@ SECTIONS = {
     "rewards.NAME.server": SERVER,
     "scoring": POOL | {"mode": ("auto", "stream", "colocate"), "pools": {}, "cache_size": 100_000},
     "scoring.pools.NAME": POOL | {"shadow": False},
+    "serve": {"tokens": {}, "max_samples": 4096, "patience": 120},
     "trainer": {
         "steps": REQUIRED,
         "groups_per_step": 8,

@@ -1,0 +1,202 @@
+"""A client's link to reward workers through `rewardstream serve`.
+
+Beside the standard library, this module needs only aiohttp, so it works in the light install for verl and TRL.
+"""
+
+import asyncio
+import contextlib
+import io
+import json
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from infra.errors import InputError
+from infra.messages.sample import Sample, sample_kwargs
+from infra.messages.substitutes import plain_substitute
+from infra.tasks import gather_or_cancel, race
+from infra.terminal import printable
+from rewardstream.scoring.link import ScoreAll
+from rewardstream.scoring.score import Score
+
+# A call has about as much in flight as a call through Redis: 2,048 samples, or 64 MiB.
+_REQUESTS_PER_CALL, _REQUEST_SAMPLES, _REQUEST_BYTES = 8, 256, 8 * 2**20
+_MAX_OPEN_REQUESTS = 512  # verl makes one call for each sample, and each open request takes a file descriptor.
+_CONNECT_SECONDS = 10.0
+_FIRST_DELAY, _LONGEST_DELAY = 0.05, 2.0
+_SCORE_FIELDS = [each.name for each in fields(Score)]
+_ENCODER = json.JSONEncoder(default=plain_substitute, separators=(",", ":"))
+
+
+class _EncodedGroup(NamedTuple):
+    """Neighbouring samples with the same prompt, as JSON. They must reach the server in one request."""
+
+    start: int
+    """The index of the first sample in its call."""
+    rows: list[str]
+
+
+@dataclass
+class _HttpCall:
+    """The state of one call of `Client.score`."""
+
+    scores: list[Score | None]
+    last_sign: float = field(default_factory=time.monotonic)
+    """When the server last showed that it works."""
+    trouble: str = "it is silent"
+    """What last went wrong."""
+
+
+class HttpLink:
+    """A `ScoringLink` that posts samples to a server. It sends a request again after a 429, a 5xx or a broken link."""
+
+    can_reconnect = True
+
+    def __init__(self, url: str, token: str | None, patience: float, chosen: tuple[str, ...]) -> None:
+        try:
+            parts = urlsplit(url)
+            is_valid = parts.hostname and parts.port != 0 and "@" not in parts.netloc and not parts.query
+        except ValueError:
+            is_valid = False
+        if not is_valid:
+            raise InputError("the server's URL must look like http://HOST:PORT. Give a token as `token=`")
+        token = (token or "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise InputError("the token may hold only printable ASCII characters")
+        self._url = url.rstrip("/").removesuffix("/v1/score").removesuffix("/v1")
+        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
+        self._patience = patience
+        self._rewards = json.dumps(chosen or None)
+
+    def can_send(self, value: Any) -> bool:
+        try:
+            return bool(_ENCODER.encode(value))
+        except (TypeError, ValueError):
+            return False
+
+    def prepare(self, samples: Sequence[Sample]) -> list[_EncodedGroup]:
+        groups: list[_EncodedGroup] = []
+        for index, sample in enumerate(samples):
+            if not isinstance(sample, Sample):
+                raise InputError(f"sample {index}: expected a Sample, not {sample!r:.60}")
+            if not (index and sample.prompt and sample.prompt == samples[index - 1].prompt):
+                groups.append(_EncodedGroup(index, []))
+            try:
+                # A row of an archive has each field of a Sample under its own name, so `extra` cannot clash with one.
+                groups[-1].rows.append(_ENCODER.encode({"archive_format": 1, **sample_kwargs(sample)}))
+            except (TypeError, ValueError, RecursionError) as error:
+                raise InputError(f"sample {index}: {error}") from None
+        return groups
+
+    async def serve(self, on_ready: Callable[[ScoreAll[list[_EncodedGroup]]], None]) -> None:
+        self._free_requests = asyncio.Semaphore(_MAX_OPEN_REQUESTS)
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as self._session:
+            on_ready(self._score_all)
+            await asyncio.Future()
+
+    async def _score_all(self, groups: list[_EncodedGroup]) -> list[Score]:
+        if not groups:
+            return []
+        call = _HttpCall([None] * sum(len(group.rows) for group in groups))
+        requests = list(_split_into_requests(groups))
+        unsent = iter(requests)
+
+        async def keep_posting() -> None:
+            for request in unsent:
+                await self._score_request(call, request)
+
+        posting = gather_or_cancel(*(keep_posting() for _ in requests[:_REQUESTS_PER_CALL]))
+        await race(posting, self._until_patience_ends(call))
+        error = f"gave up after {self._patience:g} s without a score from {self._url} ({call.trouble})"
+        return [score or Score("failed", None, {}, {}, error) for score in call.scores]
+
+    async def _score_request(self, call: _HttpCall, groups: list[_EncodedGroup]) -> None:
+        """Put the groups' scores into `call`. They stay out if the request keeps failing for `patience` seconds."""
+        start, rows = groups[0].start, [row for group in groups for row in group.rows]
+        body = f'{{"rewards":{self._rewards},"samples":[{",".join(rows)}]}}'.encode()
+        if (reply := await self._post_until_answered(call, body)) is None:
+            return
+        status, answer = reply
+        if status == 200 and len(lines := answer.get("scores", ())) == len(rows):
+            call.scores[start : start + len(rows)] = [Score(*map(line.get, _SCORE_FIELDS)) for line in lines]
+        elif status == 413 and len(groups) > 1:
+            await self._score_request(call, groups[: len(groups) // 2])
+            await self._score_request(call, groups[len(groups) // 2 :])
+        elif isinstance(row := answer.get("row"), int):
+            raise InputError(printable(answer["error"]).replace(f"samples[{row}]", f"sample {start + row}", 1))
+        else:
+            raise InputError(f"{self._url} answers {status}: {_error_in(answer)}")
+
+    async def _post_until_answered(self, call: _HttpCall, body: bytes) -> tuple[int, dict[str, Any]] | None:
+        """Return the status and the JSON of the first answer that sending again would not change."""
+        delay, failing_since = _FIRST_DELAY, None
+        while True:
+            try:
+                status, answer, retry_after = await self._post(body)
+            except aiohttp.ClientSSLError as error:
+                raise InputError(f"{self._url}: {error}") from None
+            except aiohttp.ClientError as error:
+                call.trouble = printable(str(error)) or type(error).__name__
+            else:
+                if status < 500:
+                    call.last_sign, delay, failing_since = time.monotonic(), _FIRST_DELAY, None
+                    if status != 429:
+                        return status, answer
+                    await asyncio.sleep(retry_after * random.uniform(1, 1.5))
+                    continue
+                call.trouble = f"it answers {status}: {_error_in(answer)}"
+            failing_since = failing_since or time.monotonic()
+            if time.monotonic() - failing_since > self._patience:
+                return None
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_DELAY)
+
+    async def _post(self, body: bytes) -> tuple[int, dict[str, Any], int]:
+        """Send a request once. Return the status, the JSON object, and the seconds in `Retry-After`."""
+        url, data = f"{self._url}/v1/score", aiohttp.BytesIOPayload(io.BytesIO(body))
+        async with (
+            self._free_requests,
+            self._session.post(url, data=data, headers=self._headers, allow_redirects=False) as response,
+        ):
+            content = await response.read()
+        answer = None
+        with contextlib.suppress(ValueError):  # A load balancer answers in HTML.
+            answer = json.loads(content)
+        wait = response.headers.get("Retry-After", "")
+        return response.status, answer if isinstance(answer, dict) else {}, int(wait) if wait.isdecimal() else 1
+
+    async def _until_patience_ends(self, call: _HttpCall) -> None:
+        """Return when the server has been silent or unhealthy for `patience` seconds.
+
+        A request may rightly stay open for much longer, in a queue that moves. So the server's health is asked for.
+        """
+        while time.monotonic() - call.last_sign < self._patience:
+            await asyncio.sleep(self._patience / 4)
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                async with asyncio.timeout(self._patience / 4), self._session.get(f"{self._url}/health") as response:
+                    if response.status < 500:
+                        call.last_sign = time.monotonic()
+                    else:
+                        call.trouble = f"/health answers {response.status}"
+
+
+def _split_into_requests(groups: list[_EncodedGroup]) -> Iterator[list[_EncodedGroup]]:
+    request, samples, size = [], 0, 0
+    for group in groups:
+        request.append(group)
+        samples, size = samples + len(group.rows), size + sum(map(len, group.rows))
+        if samples >= _REQUEST_SAMPLES or size >= _REQUEST_BYTES:
+            yield request
+            request, samples, size = [], 0, 0
+    if request:
+        yield request
+
+
+def _error_in(answer: dict[str, Any]) -> str:
+    return printable(str(answer.get("error", "the answer is not from `rewardstream serve`")))

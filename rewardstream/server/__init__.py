@@ -1,0 +1,1 @@
+"""`rewardstream serve`, the HTTP API for scoring. Start reading at `routes.py`."""
