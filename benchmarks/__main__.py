@@ -16,6 +16,8 @@ USUAL = (
     "credit",
     "distillation",
     "overlap",
+    "stragglers",
+    "stragglers_quickstart",
     "trainer_step",
     "trees",
     "memory",

@@ -24,6 +24,7 @@ from tests.support.processes import Commands, wait_for
 LEASE = 2.0
 GROUPS = 4
 GROUP_SIZE = 4
+MAX_STALENESS = 6
 AGENTS = ("marked", "gateway", "marked", "gateway", "marked", "gateway", "program")
 """The agents of the rows, in turn."""
 ROLES = {
@@ -85,7 +86,7 @@ class Deployment(contextlib.ExitStack):
 
     def settle(self):
         """Wait until the system has recovered by itself: every sample has a score, and new rollouts were trained on."""
-        wanted = self.steps() + 3
+        wanted = self.steps() + 4
         self.wait_for(lambda: self.steps() >= wanted and all(call.done() for call in self._calls))
         while self._calls:
             self._calls.pop().result()
@@ -123,6 +124,7 @@ class Deployment(contextlib.ExitStack):
             "peers": {"use": "rewards.py:peers", "pool": "groups"},
         }
         trainer = {"steps": 10**6, "groups_per_step": GROUPS, "learning_rate": 0.01, "max_failed": 1}
+        trainer |= {"lookahead": 2, "max_staleness": MAX_STALENESS, "max_dropped": 1}
         write_project(
             self.folder,
             self._model,

@@ -58,18 +58,24 @@ class Ledger:
             for first, second in pairwise(sorted(int(entry_id.split(b"-")[0]) for entry_id in ids)):
                 assert any(first <= 1000 * loss < second + 1 for loss in losses), f"{sample} was scored twice"
 
-    def check_training(self, folder, steps, groups, size):
+    def check_training(self, folder, steps, groups, size, max_staleness):
         """Check each step's rows, scores and metrics. The data is not shuffled, so row n is prompt n."""
         lines = step_lines(folder)
         assert [line["step"] for line in lines] == list(range(1, steps + 1))
+        used = []
         for line in lines:
             rows = read_jsonl(folder / f"out/archive/{line['step']:06d}.jsonl")
-            first = (line["step"] - 1) * groups
-            assert [row["extra"]["row"] for row in rows] == [first + n // size for n in range(groups * size)]
+            prompts = [row["extra"]["row"] for row in rows[::size]]
+            assert [row["extra"]["row"] for row in rows] == [number for number in prompts for _ in range(size)]
+            assert sum(not row["dropped"] for row in rows) == groups * size
+            used += prompts
             for row in (row for row in rows if row["extra"]["agent_name"] != "marked"):
                 assert [branch[-1]["content"] for branch in row["branches"]] == row["evidence"]["replies"], row
             rewards = [row["score"]["reward"] for row in rows if row["score"]["status"] == "scored"]
-            assert abs((line["reward/mean"] or 0) * len(rewards) - sum(rewards)) < 1e-9 and line["staleness/max"] <= 1
+            assert abs((line["reward/mean"] or 0) * len(rewards) - sum(rewards)) < 1e-9
+            assert line["staleness/max"] <= max_staleness
+        assert sorted(used) == list(range(len(used))), "a prompt was left out, or was trained on twice"
+        assert used != sorted(used) and len(used) > steps * groups, "no prompt was overtaken, or none was replaced"
         for path in (*folder.glob("out/archive/*"), *folder.glob("out/evaluations/*")):
             for _, group in groupby(read_jsonl(path), lambda row: row["group"]):
                 self.check_group(list(group))

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.chaos.deployment import GROUP_SIZE, GROUPS, Deployment
+from tests.chaos.deployment import GROUP_SIZE, GROUPS, MAX_STALENESS, Deployment
 from tests.chaos.faults import FAULTS
 from tests.support.files import eval_lines
 
@@ -41,7 +41,7 @@ def test_no_fault_loses_a_sample_counts_one_twice_or_hangs_the_run(tmp_path, tin
 
     ledger = deployment.ledger
     ledger.check_replies(deployment.servers.losses)
-    ledger.check_training(tmp_path, steps, GROUPS, GROUP_SIZE)
+    ledger.check_training(tmp_path, steps, GROUPS, GROUP_SIZE, MAX_STALENESS)
     evaluations = eval_lines(tmp_path)
     assert [line["step"] for line in evaluations] == sorted({*range(0, steps, 10), steps})
     assert evaluations[-1]["eval/own"] > 0.9 > evaluations[0]["eval/own"]

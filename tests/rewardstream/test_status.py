@@ -23,10 +23,12 @@ from tests.support.files import step_lines, write_code, write_project
 from tests.support.parts import ROOT
 from tests.support.processes import wait_for
 
+LOOKAHEAD = ["trainer.lookahead=2", "trainer.max_staleness=8"]
 
-def snapshot(generating=100, scoring=100, training=100, full=1.0, **changes):
+
+def snapshot(generating=100, scoring=100, training=100, full=1.0, shares=None, **changes):
     def stage(name, capacity, workers=1):
-        reports = [WorkerReport(name="w", stage=name, capacity=capacity, full_share=full)] * workers
+        reports = [WorkerReport(name="w", stage=name, capacity=capacity, full_share=full, **shares or {})] * workers
         return Stage(name=name, capacity=capacity, workers=reports, latency_seconds=2)
 
     stages = [
@@ -45,6 +47,9 @@ def snapshot(generating=100, scoring=100, training=100, full=1.0, **changes):
         (snapshot(scoring=35, full=0.1), "takes 2 s without queueing, so more workers would not help"),
         (snapshot(generating=40, training=80), "generating is the bottleneck: about 2 agent workers"),
         (snapshot(generating=1), "about 4 agent workers"),
+        (snapshot(generating=20, shares={"sampling_share": 0.1}), "not help. Resume with trainer.lookahead=9 "),
+        (snapshot(generating=20, shares={"straggler_share": 0.3}), "about 4 agent workers"),
+        (snapshot(training=None, shares={"straggler_share": 0.9}), "lookahead=2 trainer.max_staleness=32"),
         (snapshot(training=30), "training is the bottleneck: about 4 ranks"),
         (snapshot(training=80), "in balance"),
         (snapshot(training=None), "too early"),
@@ -58,6 +63,20 @@ def snapshot(generating=100, scoring=100, training=100, full=1.0, **changes):
 )
 def test_the_verdict_names_the_bottleneck_and_the_cure(tmp_path, seen, words):
     assert words in diagnose(seen, load_config(write_project(tmp_path, "model"))).text
+
+
+@pytest.mark.parametrize(
+    ("overrides", "shares", "words"),
+    [
+        (["trainer.max_staleness=0"], {"sampling_share": 0.1}, "more workers would not help"),
+        (["rollout.concurrency=16"], {"sampling_share": 0.1}, "about 2 agent workers"),
+        (LOOKAHEAD, {"straggler_share": 0.8, "overdue_share": 0.7}, "lookahead=2 trainer.max_staleness=16"),
+        (LOOKAHEAD, {"straggler_share": 0.8, "overdue_share": 0.1}, "lookahead=5 trainer.max_staleness=10"),
+    ],
+)
+def test_the_advice_for_rollouts_that_wait_depends_on_what_limits_them(tmp_path, overrides, shares, words):
+    config = load_config(write_project(tmp_path, "model"), overrides)
+    assert words in diagnose(snapshot(generating=10, shares=shares), config).text
 
 
 @pytest.mark.slow
