@@ -63,6 +63,22 @@ services:
     command: [rewardstream, jobs, work, --until-done, config.yaml]
     stop_grace_period: 10m # time to finish the job
 
+  # The HTTP API. It starts only when it is named: docker compose up server reward_workers
+  server:
+    <<: *role
+    profiles: [server]
+    command: [rewardstream, serve, config.yaml, --host, 0.0.0.0, --port, "8080"]
+    env_file: [{path: tokens.env, required: false}] # the teams' tokens, which no other service sees
+    volumes: []
+    ports: ["${SERVER_ADDRESS:-127.0.0.1:8080}:8080"]
+    healthcheck:
+      test: [CMD, python, -c, "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8080); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
+      interval: 5s
+      timeout: 4s
+      start_period: 15s
+    restart: unless-stopped
+    stop_grace_period: 40s # time to finish the open requests
+
 volumes:
   redis:
   runs:

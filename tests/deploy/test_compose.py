@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -15,11 +16,12 @@ from infra.streams.keys import Keys
 from tests.support.files import read_jsonl, step_lines, write_project
 from tests.support.parts import ROOT, missing, program
 from tests.support.processes import Commands, free_port, wait_for
+from tests.support.serving import ScoringServer
 
 ROLES = ("producers", "agent_workers", "reward_workers", "trainer", "jobs")
 
 
-def services(*files):
+def services(*files, profile=None):
     if shutil.which("docker-compose"):
         compose = ["docker-compose"]
     elif subprocess.run("docker compose version", shell=True, capture_output=True).returncode == 0:
@@ -27,6 +29,7 @@ def services(*files):
     else:
         missing("Docker Compose")
     options = [word for file in ("docker-compose.yml", *files) for word in ("-f", ROOT / file)]
+    options += ["--profile", profile] if profile else []
     return json.loads(subprocess.check_output([*compose, *options, "config", "--format", "json"]))["services"]
 
 
@@ -61,7 +64,7 @@ def test_the_manifests_fit_their_schemas_and_their_commands_parse(monkeypatch):
     manifests = [manifest for name in listed for manifest in YAML(typ="safe").load_all(folder / name)]
     for manifest in (manifest for manifest in manifests if not manifest["apiVersion"].startswith("keda")):
         kubernetes_validate.validate(manifest, "1.33", strict=True)
-    by_kind = {manifest["kind"]: manifest for manifest in manifests}
+    by_kind = {manifest["kind"]: manifest for manifest in manifests if "server" not in manifest["metadata"]["name"]}
     for name, value in by_kind["ConfigMap"]["data"].items():
         monkeypatch.setenv(name, value)
     [container] = by_kind["Deployment"]["spec"]["template"]["spec"]["containers"]
@@ -71,6 +74,46 @@ def test_the_manifests_fit_their_schemas_and_their_commands_parse(monkeypatch):
     assert scaled["scaleTargetRef"]["name"] == by_kind["Deployment"]["metadata"]["name"]
     watched = {(trigger["metadata"]["stream"], trigger["metadata"]["consumerGroup"]) for trigger in scaled["triggers"]}
     assert watched == set(Keys(config.run).scoring_groups(config.pools))
+
+
+def start_server(commands, command, variables):
+    """Run a container's command for the server, but on loopback and on a free port."""
+    assert command[:2] == ["rewardstream", "serve"] and command[3:] == ["--host", "0.0.0.0", "--port", "8080"]
+    return ScoringServer(commands, ROOT / "rewardstream/quickstart" / command[2], env=variables, token="a-token")
+
+
+@pytest.mark.slow
+def test_the_compose_server_is_healthy_only_while_redis_answers(commands, own_redis_server):
+    service = services(profile="server")["server"]
+    assert [(port["host_ip"], port["target"]) for port in service["ports"]] == [("127.0.0.1", 8080)]
+    variables = {"REWARDSTREAM_REDIS__URL": own_redis_server.url, "REWARDSTREAM_SERVE__TOKENS__SEARCH": "a-token"}
+    server = start_server(commands, service["command"], service["environment"] | variables)
+    check = [sys.executable, *(word.replace("8080", str(server.port)) for word in service["healthcheck"]["test"][2:])]
+    assert (subprocess.call(check), server.scores([])) == (0, [])
+    own_redis_server.__exit__()
+    assert subprocess.call(check) == 1
+
+
+@pytest.mark.slow
+def test_the_kubernetes_server_leaves_the_service_while_redis_is_down_but_is_not_restarted(commands, own_redis_server):
+    deployment, service = YAML(typ="safe").load_all(ROOT / "deploy/kubernetes/server.yaml")
+    pod = deployment["spec"]["template"]
+    [container] = pod["spec"]["containers"]
+    assert service["spec"]["selector"] == pod["metadata"]["labels"]
+    variables = {
+        "REWARDSTREAM_REDIS__URL": own_redis_server.url,
+        container["envFrom"][1]["prefix"] + "search": "a-token",
+    }
+    server = start_server(commands, container["command"], variables)
+
+    def probes():
+        paths = (container[probe]["httpGet"]["path"] for probe in ("readinessProbe", "livenessProbe"))
+        return [server.ask(path=path, token="").status for path in paths]
+
+    assert (probes(), server.scores([])) == ([200, 200], [])
+    assert server.metric("requests_total", team="search", code="200") == 1
+    own_redis_server.__exit__()
+    assert probes() == [503, 200]
 
 
 @pytest.mark.slow
