@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic_settings import EnvSettingsSource, InitSettingsSource, PydanticBaseSettingsSource, SettingsError
 from ruamel.yaml import YAML
 from ruamel.yaml.nodes import MappingNode, SequenceNode
@@ -176,7 +176,7 @@ def _expects_text(key: Key) -> bool:
 
 def _holds_text(annotation: Any) -> bool:
     inner = () if get_origin(annotation) is dict else get_args(annotation)
-    return annotation in (str, Path) or any(map(_holds_text, inner))
+    return annotation in (str, SecretStr, Path) or any(map(_holds_text, inner))
 
 
 def _check_environment() -> None:

@@ -31,6 +31,7 @@ from tests.support.keys import config_keys, section_in
 from tests.support.pages import PAGES, Snippet, anchors, blocks, languages, links, rows, spans
 from tests.support.parts import ROOT
 from tests.support.processes import REWARDSTREAM
+from tests.support.serving import DOCUMENTED_URL, ScoringServer, write_config
 from trainer.algorithms.loading import Advantage, Loss
 
 QUICKSTART = ROOT / "rewardstream/quickstart"
@@ -215,21 +216,22 @@ async def test_tools_answer_a_call(snippet, tmp_path, real_model):
 
 @pytest.mark.slow
 @each([block for block in python_blocks() if not definitions(block)])
-def test_programs_run(snippet, commands, tmp_path, redis_server, monkeypatch):
-    """The test makes the calls that verl and TRL would make. test_client.py runs the real verl and TRL."""
-    if run := re.search(r'Client\.connect\(.*run="(.*?)"', snippet.text):
-        config = {"run": run[1], "redis": {"url": redis_server.url}, "rewards": {"exact": "exact"}}
-        commands.start("reward-worker", write_code(tmp_path / "config.yaml", json.dumps(config)))
+def test_programs_run(snippet, commands, tmp_path, monkeypatch):
+    """The test makes the calls that verl and TRL would make. test_peers.py runs the real verl and TRL."""
+    text = snippet.text
+    if DOCUMENTED_URL in text:
+        config = write_config(
+            tmp_path, rewards={"exact": "exact"}, scoring={"workers": 1}, serve={"tokens": {"a": "b"}}
+        )
+        text = text.replace(DOCUMENTED_URL, ScoringServer(commands, config).url)
+        monkeypatch.setenv("SCORING_TOKEN", "b")
 
-    def grpo_trainer(model, reward_funcs, train_dataset):
+    def grpo_trainer(model, reward_funcs, args, train_dataset):
         assert reward_funcs(prompts=["2+2?"] * 2, completions=["4", "5"], answer=["4"] * 2) == [1.0, 0.0]
 
-    names = {"Client": Client, "GRPOTrainer": grpo_trainer, "model": None, "dataset": None}
-    with contextlib.ExitStack() as clients:
-        start, connect = Client.start, Client.connect
-        monkeypatch.setattr(Client, "start", lambda *args, **kwargs: clients.enter_context(start(*args, **kwargs)))
-        monkeypatch.setattr(Client, "connect", lambda _, **kw: clients.enter_context(connect(redis_server.url, **kw)))
-        exec(snippet.text, names)
+    names = {"GRPOTrainer": grpo_trainer, "model": None, "args": None, "dataset": None}
+    exec(text, names)
+    with names.get("client") or contextlib.nullcontext():
         if for_verl := names.get("compute_score"):
             assert asyncio.run(for_verl("sums", "4", "4", {})) == {"score": 1.0, "failed": 0.0}
 

@@ -1,6 +1,12 @@
-"""A script for verl's environment. verl's reward loop scores a batch with a custom reward function."""
+"""A script for verl's environment. verl's reward loop scores a batch, with the settings that it is given.
 
+verl may have a network of its own, so the script starts the server.
+"""
+
+import atexit
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,10 +17,12 @@ from hydra import compose, initialize_config_dir
 from transformers import AutoTokenizer
 from verl.experimental.reward_loop import RewardLoopManager
 
-model, adapter, responses = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+model, folder, serve, settings, responses = json.loads(sys.argv[1])
+os.chdir(folder)
+server = subprocess.Popen(serve, env=os.environ | {"PYTHONPATH": ""})
+atexit.register(server.terminate)
 with initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
-    function = [f"reward.custom_reward_function.path={adapter}", "reward.custom_reward_function.name=compute_score"]
-    config = compose("ppo_trainer", [f"actor_rollout_ref.model.path={model}", "reward.num_workers=2", *function])
+    config = compose("ppo_trainer", [f"actor_rollout_ref.model.path={model}", "reward.num_workers=2", *settings])
 ray.init(num_cpus=2, include_dashboard=False)
 
 tokenizer = AutoTokenizer.from_pretrained(model)

@@ -14,7 +14,6 @@ import pytest
 
 from rewardstream import Client, InputError, RunError, Sample, Score
 from tests.support.files import write_code
-from tests.support.parts import peer_command, run_peer
 from tests.support.processes import eventually, have_ended, wait_for
 
 REWARD = "import time\ndef act(sample): return eval(sample.response)"
@@ -148,31 +147,6 @@ async def test_waiting_in_a_queue_that_moves_uses_up_no_patience(pool, redis_ser
     with Client.connect(redis_server.url, run_name, patience=2) as client:
         calls = await asyncio.gather(*(client.ascore(numbers(["time.sleep(0.1) or 1"])) for _ in range(80)))
     assert [score.reward for [score] in calls] == [1] * 80
-
-
-@pytest.mark.verl
-@pytest.mark.timeout(900)
-def test_verl_gets_its_rewards_through_the_adapter(pool, redis_server, run_name, tmp_path, real_model):
-    adapter = f"Client.connect({redis_server.url!r}, {run_name!r}).for_verl(on_failure=-1)"
-    code = f"from rewardstream import Client\ncompute_score = {adapter}"
-    responses = ["2", "1 / 0", "float(sample.ground_truth)", "sample.extra['index']"]
-    result = run_peer(
-        peer_command("TEST_VERL"),
-        "peer_verl.py",
-        real_model,
-        write_code(tmp_path / "adapter.py", code),
-        json.dumps(responses),
-    )
-    assert result == {"rewards": [2, -1, 7, 3], "failed": [0, 1, 0, 0]}
-
-
-@pytest.mark.trl
-@pytest.mark.timeout(900)
-def test_trl_gets_its_rewards_through_the_adapter(tmp_path, tiny_model):
-    reward = write_code(tmp_path / "r.py", "def f(sample): return sample.ground_truth + sample.response.count('a')")
-    result = run_peer(peer_command("TEST_TRL"), "peer_trl.py", tiny_model, f"{reward}:f", tmp_path)
-    assert len(result["ours"]) == 3 and min(result["ours"]) >= 10
-    assert result["ours"] == pytest.approx(result["direct"])
 
 
 def test_a_reward_gets_long_kwargs_whole_and_a_path_as_text(tmp_path):

@@ -8,7 +8,11 @@ from typing import NamedTuple
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.files import write_code
+from tests.support.pages import blocks
 from tests.support.processes import wait_for
+
+DOCUMENTED_URL = "http://HOST:8080"
+"""The server's address in the manual's examples."""
 
 REWARDS = """
     import asyncio, pathlib, time
@@ -42,6 +46,12 @@ class HttpAnswer(NamedTuple):
     @property
     def json(self):
         return json.loads(self.text)
+
+
+def documented(language, marker, page="scoring.md"):
+    """Return the text of the page's one block that contains `marker`."""
+    [text] = (block.text for block in blocks(language) if block.page.name == page and marker in block.text)
+    return text
 
 
 def write_config(folder, **sections):
