@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 
 from agent_workers.generation import Backend, BackendContext, Completion, GenerationRequest
+from agent_workers.large_rows import whole_row, with_placeholders
 from agent_workers.publications import Publications
 from agent_workers.replies.reader import ReplyReader
 from agent_workers.replies.report import thought_warnings
@@ -15,13 +16,15 @@ from infra import usercode
 from infra.coordination.heartbeat import GENERATING, WorkerReport, live_workers, send_heartbeats
 from infra.coordination.outages import OutageNotices
 from infra.messages.codec import Fields, decode, encode
-from infra.messages.types import Prompt, SampleMeta, Trajectory
+from infra.messages.large_values import LargeValues
+from infra.messages.types import Prompt, Row, SampleMeta, Trajectory
 from infra.models.chat import PromptEncoder
 from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.streams.consume import EntryHandler, consume
 from infra.streams.consumer import Consumer, Entry, OutputEntry
 from infra.streams.keys import AGENTS
+from infra.streams.large_store import LargeValueReader
 from infra.streams.meter import WorkTotals
 from infra.tasks import gather_or_cancel, race, run_blocking
 
@@ -46,6 +49,7 @@ class AgentWorker:
             log.warning("%s", warning)
         self._runner = RolloutRunner(config, broker, self._encoder, search, self._outages.note)
         self._publications = Publications(config, broker)
+        self._large_values = LargeValueReader(broker)
         self._rollout_slots = asyncio.Semaphore(config.rollout.concurrency)
         self._evaluation_prompts_left = 0
         self._evaluation_group_size = 1
@@ -111,21 +115,30 @@ class AgentWorker:
 
     async def _generate(self, prompts: list[tuple[Entry, Prompt]]) -> None:
         """Run the rollouts that the prompts' groups lack. An earlier worker may have published the others."""
-        await gather_or_cancel(
-            *(
-                self._run_rollout(entry, prompt, index)
-                for entry, prompt in prompts
-                for index in range(prompt.meta.size)
-                if index not in entry.published
-            )
-        )
+        found = await self._large_values.read(prompt.meta for _, prompt in prompts)
+        groups = [self._run_group(entry, prompt, found.get(prompt.meta.large)) for entry, prompt in prompts]
+        del found  # A group's values are freed when that group ends, and need not wait for the slowest group.
+        await gather_or_cancel(*groups)
 
-    async def _run_rollout(self, entry: Entry, prompt: Prompt, index: int) -> None:
+    async def _run_group(self, entry: Entry, prompt: Prompt, values: LargeValues | None) -> None:
+        try:
+            row = whole_row(prompt, values)
+        except ValueError as error:  # As a rule, the prompt is a duplicate, and the trainer is done with its group.
+            self._consumer.finish(entry.id, self._give_up(prompt.meta, str(error)))
+            return
+        indexes = (index for index in range(prompt.meta.size) if index not in entry.published)
+        await gather_or_cancel(*(self._run_rollout(entry, prompt, index, row, values) for index in indexes))
+
+    async def _run_rollout(
+        self, entry: Entry, prompt: Prompt, index: int, row: Row, values: LargeValues | None
+    ) -> None:
         meta = prompt.meta.for_sample(index, prompt.meta.policy_version)
         async with self._rollout_slots:
             began = time.monotonic()
-            trajectory = await self._runner.run(meta, prompt.row, self._sample)
+            trajectory = await self._runner.run(meta, row, self._sample)
             self._rollout_seconds += time.monotonic() - began
+        if values:
+            trajectory = with_placeholders(trajectory, prompt.row, values)
         self._consumer.finish(entry.id, [self._output(trajectory)], parts=meta.size)
 
     async def _sample(self, request: GenerationRequest) -> Completion:

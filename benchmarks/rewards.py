@@ -25,3 +25,8 @@ async def slow_judge(sample: Any, seconds: float) -> float:
     """Its scores differ within every group, so that every step has the same work."""
     await asyncio.sleep(seconds)
     return hash(sample.response) % 1000 / 1000
+
+
+def reads_its_tests(sample: Any) -> float:
+    assert len(sample.ground_truth) == sample.extra["length"]
+    return hash(sample.response) % 1000 / 1000

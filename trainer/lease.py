@@ -4,15 +4,16 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from infra.errors import InputError, RunError
 from infra.messages.codec import encode
-from infra.messages.types import Progress
+from infra.messages.types import Progress, SampleMeta
 from infra.output import atomically
 from infra.settings.pools import Pool
 from infra.streams.broker import Broker, as_script_args
+from infra.streams.large_store import stored_groups
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,15 @@ class TrainerLease:
         args = ["trainer", self._owner_id, self._owner_id, _PROGRESS_ENTRIES_KEPT, *as_script_args(encode(progress))]
         while await self._broker.script("append", [keys.progress, keys.state], args) != 1:
             await self.confirm()
+
+    async def discard_large_values(self, is_needed: Callable[[SampleMeta], bool]) -> None:
+        """Delete the large values of all groups that are not needed. The script does so only for the run's owner.
+
+        This looks at every group in Redis, so it also deletes what a crash, or a loss of data, has left behind.
+        """
+        broker, keys = self._broker, self._broker.keys
+        if fields := [field for field, meta in (await stored_groups(broker)).items() if not is_needed(meta)]:
+            await broker.script("discard", [keys.large_values, keys.state], [self._owner_id, *fields])
 
     async def empty_redis(self, pools: Iterable[Pool]) -> None:
         """Delete all that Redis holds of the run, and keep the lease."""

@@ -47,10 +47,12 @@ def encode(message: Message) -> dict[bytes, bytes]:
             )
         return _text_fields(dataclasses.asdict(message) | {"stragglers": None, "used_until": None})
     text = _meta_values(message.meta)
+    if message.meta.large and not isinstance(message, ScoreMessage):
+        text.update(v=2)
     body: dict[str, Any]
     match message:
         case Prompt():
-            body = {"row": dataclasses.asdict(message.row)}
+            body = {"row": message.row.fields()}
         case Trajectory():
             text.update(status=message.status)
             body = {"sample": sample_kwargs(message.sample), "error": message.error, "traceback": message.traceback}
@@ -142,7 +144,7 @@ def _validate(kind: type[M], fields: Fields) -> M:
         if kind is not SampleMeta and kind is not Progress:
             if is_too_deep(content := unpack(fields[b"body"]), _BODY_DEPTH):
                 raise BadEntry(f"the entry {TOO_DEEP}")
-            values = {**content, **values, "meta": values, "tokens": tokens}
+            values = {**content, **values, "meta": values, "tokens": tokens, "large_values": None}
         message: M = _VALIDATORS[kind](values)
         meta = getattr(message, "meta", message)
         if isinstance(meta, SampleMeta) and meta.index >= meta.size:

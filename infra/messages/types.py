@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, FiniteFloat, NonNegativeInt
 from pydantic_core import from_json
 
+from infra.messages.large_values import LargeValues
 from infra.messages.parts import RewardParts
 from infra.messages.sample import Chat, Sample
 
@@ -64,6 +65,8 @@ class SampleMeta:
     """On a prompt, the oldest policy version that may answer. On a sample, the oldest that generated any of it."""
     round: NonNegativeInt = 0
     """How many times the trainer has sent the sample back to be generated or scored again."""
+    large: Annotated[str, Field(pattern=r"^[0-9a-f]{0,64}$")] = ""
+    """The digest of the row's `LargeValues`, if it has any. The row and its samples then have placeholders."""
     reply: str = ""
     """The id of the client to reply to with the score. It is empty for a run's own samples."""
     deadline: FiniteFloat = 0.0
@@ -99,6 +102,10 @@ class Row:
     extra: dict[str, Any] = field(default_factory=dict)
     """The row's other columns."""
 
+    def fields(self) -> dict[str, Any]:
+        """Return the row's fields by name, without copying their values. A `Sample` has fields of the same names."""
+        return {name: getattr(self, name) for name in self.__slots__}
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Prompt:
@@ -131,6 +138,8 @@ class Trajectory:
     """The result of `Tokens.pack`: the token ids and their log-probabilities. It is empty for a client's sample."""
     fixed_reward: FiniteFloat | None = None
     """The sample's reward, if the agent has crashed and has a number for that case. It overrides the pools' scores."""
+    large_values: LargeValues | None = None
+    """The values that `meta.large` names, once the trainer has read them. They are no part of the entry."""
 
     @classmethod
     def failed(cls, meta: SampleMeta, error: str) -> "Trajectory":

@@ -4,10 +4,11 @@ import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from infra.errors import InputError
-from infra.messages.codec import BadEntry, Fields, decode
+from infra.messages.codec import BadEntry, Fields, decode, salvage_meta
 from infra.messages.types import Trajectory
 from infra.settings.config import Config
 from infra.streams.broker import Broker, as_dict
+from infra.streams.large_store import field_of
 from rewardstream.launcher.console import show
 from rewardstream.launcher.redis_server import connected_to_run
 
@@ -42,11 +43,11 @@ async def retry_dead(broker: Broker, ids: Sequence[str]) -> None:
             continue
         stream = _text(fields.get(b"dead_stream")) or ""
         original = [item for pair in fields.items() if not pair[0].startswith(b"dead_") for item in pair]
-        if original and broker.keys.is_ours(stream):
+        if original and broker.keys.is_ours(stream) and await _has_its_large_values(broker, fields):
             moved += await broker.script("move", [broker.keys.dead, stream], [entry_id, *original])
         else:
             kept += 1
-    note = f" {kept} have no content left, and stay." if kept else ""
+    note = f" {kept} stay, because their content or the large values of their finished group are gone." if kept else ""
     show(f"{moved} entries are back on their streams.{note}")
 
 
@@ -58,6 +59,12 @@ async def _entries(broker: Broker) -> AsyncIterator[tuple[bytes, Fields]]:
             for entry_id, flat in page:
                 yield entry_id, as_dict(flat)
             start = b"(" + page[-1][0]
+
+
+async def _has_its_large_values(broker: Broker, fields: Fields) -> bool:
+    """Return False for an entry whose large values were deleted when the trainer had used its group."""
+    meta = salvage_meta(fields)
+    return not (meta and meta.large) or bool(await broker.call("HEXISTS", broker.keys.large_values, field_of(meta)))
 
 
 def _text(value: bytes | None) -> str | None:

@@ -1,8 +1,10 @@
 """Scored groups, and the batch that one step makes of them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from infra.messages.large_values import LargeValues
 from infra.messages.types import ScoreMessage, Trajectory
 from infra.settings.schema import TrainerSettings
 from trainer.algorithms.credit import returns_by_turn
@@ -40,6 +42,20 @@ class Batch:
     def kept(self) -> list[Group]:
         """The groups to train on."""
         return [group for index, group in enumerate(self.groups) if index not in self.dropped]
+
+
+def with_large_values(group: Group, by_digest: Mapping[str, LargeValues]) -> Group:
+    """Returns the group, with each trajectory holding the large values that it refers to."""
+    return [
+        ScoredTrajectory(replace(trajectory, large_values=by_digest.get(trajectory.meta.large)), score)
+        for trajectory, score in group
+    ]
+
+
+def large_values_of(groups: Iterable[Group]) -> list[LargeValues]:
+    """Returns the large values that the groups' trajectories hold, each once."""
+    held = (trajectory.large_values for group in groups for trajectory, _ in group)
+    return list({values.digest: values for values in held if values}.values())
 
 
 def is_compared(score: ScoreMessage) -> bool:

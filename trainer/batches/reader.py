@@ -14,8 +14,9 @@ from infra.streams.broker import Broker
 from infra.streams.consume import EntryHandler, consume
 from infra.streams.consumer import Consumer, Entry, OutputEntry
 from infra.streams.keys import TRAINER
+from infra.streams.large_store import GONE, LargeValueReader
 from infra.tasks import gather_or_cancel
-from trainer.batches.groups import Group
+from trainer.batches.groups import Group, with_large_values
 from trainer.batches.join import GroupKey, PendingGroup, key_of
 from trainer.batches.outdated import IsOutdated
 
@@ -50,6 +51,7 @@ class GroupReader:
         self._max_failed = max_failed
         self._trajectories = Consumer(broker, broker.keys.trajectories, TRAINER, sole=True)
         self._scores = Consumer(broker, broker.keys.scores, TRAINER, sole=True)
+        self._large_values = LargeValueReader(broker)
         self._arrival = asyncio.Event()
         self.pending: dict[GroupKey, PendingGroup] = {}
         self.finished: dict[GroupKey, Group] = {}
@@ -74,13 +76,24 @@ class GroupReader:
             await self._arrival.wait()
 
     async def groups(self, keys: Sequence[GroupKey]) -> list[Group] | None:
-        """Waits until these groups are complete, and returns them. Returns None if the reader was reset meanwhile."""
+        """Waits until these groups are complete, and returns them with their large values.
+
+        Returns None if the reader was reset meanwhile.
+        """
         resets = self.resets
         for key in keys:
             await self.wait_until(lambda: key in self.finished or self.resets != resets)  # noqa: B023
+        metas = [each.trajectory.meta for key in keys for each in self.finished.get(key, ())]
+        found = await self._large_values.read(metas)
         # If Redis has lost a trajectory, its sample is generated again, and a score could belong to either attempt.
         await self.reset_if_redis_lost_entries()
-        return [self.finished[key] for key in keys] if all(key in self.finished for key in keys) else None
+        if self.resets != resets or not all(key in self.finished for key in keys):
+            return None
+        if lacking := [meta.group for meta in metas if meta.large and meta.large not in found]:
+            log.warning("%s of %s, so the archive will lack them", GONE, lacking[0])
+        if found:
+            self.finished |= {key: with_large_values(self.finished[key], found) for key in keys}
+        return [self.finished[key] for key in keys]
 
     async def reset_if_redis_lost_entries(self) -> None:
         for consumer in (self._trajectories, self._scores):
@@ -157,7 +170,8 @@ class GroupReader:
     def _add(self, entry_id: bytes, message: Message) -> None:
         meta = message.meta
         if isinstance(message, ScoreMessage) and not message.pools:
-            self._on_shadow_score(message)
+            if message.error != GONE:  # Otherwise the pool came too late, and has missed the sample.
+                self._on_shadow_score(message)
             self._scores.finish(entry_id)
         elif not self._is_wanted(meta):
             (self._scores if isinstance(message, ScoreMessage) else self._trajectories).finish(entry_id)

@@ -8,12 +8,13 @@ from pydantic import TypeAdapter
 
 from infra.errors import InputError
 from infra.messages.codec import decode, encode
+from infra.messages.large_values import LargeValues
 from infra.messages.types import ScoreMessage, Trajectory
-from infra.messages.values import pack, unpack
+from infra.messages.values import pack, unpacker
 from infra.output import OutputFolder, atomically, paths_by_step
 from infra.settings.config import Config
 from infra.settings.schema import TrainerSettings
-from trainer.batches.groups import Batch, ScoredTrajectory
+from trainer.batches.groups import Batch, ScoredTrajectory, large_values_of, with_large_values
 from trainer.batches.position import Position
 
 FORMAT = 2
@@ -38,8 +39,11 @@ class Journal:
         return max((step for step, _ in paths_by_step(self._folder)), default=0)
 
     def write(self, batch: Batch) -> None:
+        """Write one msgpack map, followed by the large values of each group that has some."""
+        large = large_values_of(batch.groups)
         content = {
             "format": FORMAT,
+            "large": [values.digest for values in large],
             "groups": [[(encode(trajectory), encode(score)) for trajectory, score in group] for group in batch.groups],
             "dropped": batch.dropped,
             "position": _POSITION.dump_python(batch.position, mode="json"),
@@ -47,21 +51,26 @@ class Journal:
             "max_new_tokens": batch.max_new_tokens,
         }
         self._fence()
-        with atomically(self._path(batch.step)) as draft:
-            draft.write_bytes(pack(content))
+        with atomically(self._path(batch.step)) as draft, draft.open("wb") as file:
+            file.writelines(map(pack, [content, *(values.packed for values in large)]))
             self._fence()
 
     def read(self, step: int) -> Batch:
         """Returns a step's batch, with the settings that the step had. Raises InputError if it cannot be read."""
         path = self._path(step)
         try:
-            content = unpack(path.read_bytes())
+            with path.open("rb") as file:
+                content, *packed = unpacker(file_like=file, max_buffer_size=0)
             if content["format"] not in (1, FORMAT):
                 raise ValueError(f"it has format {content['format']}, and this release reads 1 and {FORMAT}")
             groups = [
                 [ScoredTrajectory(decode(Trajectory, t), decode(ScoreMessage, s)) for t, s in group]
                 for group in content["groups"]
             ]
+            large = {values.digest: values for values in map(LargeValues, packed)}
+            if list(large) != content.get("large", []):
+                raise ValueError("its rows' large values are damaged")
+            groups = [with_large_values(group, large) for group in groups]
             # Format 1 lacks these two. Its steps took the prompts in order.
             in_order = Position(watermark=groups[-1][0].trajectory.meta.number + 1)
             position = _POSITION.validate_python(content.get("position", in_order))

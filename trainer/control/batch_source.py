@@ -67,7 +67,7 @@ class BatchSource:
     async def commit(self, batch: Batch) -> None:
         """Write the batch to the journal, and only then let Redis forget it. From here on, the step cannot be lost."""
         await self._state.advance(batch)
-        self.acknowledge(batch.groups)
+        await self.acknowledge(batch.groups)
 
     async def take_evaluation(self) -> list[Group]:
         """Waits for all groups of the current step's evaluation, and returns them."""
@@ -78,9 +78,10 @@ class BatchSource:
         await self._check_for_failures(f"the evaluation at step {step}", groups)
         return groups
 
-    def acknowledge(self, groups: Sequence[Group]) -> None:
+    async def acknowledge(self, groups: Sequence[Group]) -> None:
         """Let Redis forget groups that are now on the disk."""
         self._reader.acknowledge(groups)
+        await self._lease.discard_large_values(self._state.needs)
 
     async def _next_batch(self) -> Batch:
         state, settings, reader = self._state, self._settings, self._reader

@@ -16,4 +16,4 @@ class Evaluator:
         if self._state.is_evaluation_due:
             groups = await self._batches.take_evaluation()
             await self._reporter.write_evaluation(self._state.step, groups)
-            self._batches.acknowledge(groups)
+            await self._batches.acknowledge(groups)

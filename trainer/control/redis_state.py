@@ -57,6 +57,7 @@ class RedisState:
         """
         broker, keys = self._broker, self._broker.keys
         await self.announce(Progress(policy_version=self._state.step, phase="done"))
+        await self._lease.discard_large_values(self._state.needs)
         if int(await broker.call("HGET", keys.state, "admitted") or 0) <= self._state.position.watermark:
             await broker.call("XGROUP", "DESTROY", keys.trajectories, TRAINER)
 
@@ -65,6 +66,7 @@ class RedisState:
         while True:
             await asyncio.sleep(min(self._broker.lease / 6, _LONGEST_CHECK_INTERVAL))
             await self._lease.confirm()
+            await self._lease.discard_large_values(self._state.needs)
             await reader.reset_if_redis_lost_entries()
             async with self._announcing:
                 is_behind = await latest_progress(self._broker) != self._progress
