@@ -6,10 +6,12 @@ import logging
 from infra.messages.types import Progress
 from infra.settings.config import Config
 from infra.streams.broker import Broker
+from infra.streams.meter import WorkTotals
 from infra.tasks import StopSignal, gather_or_cancel, race
 from infra.weights.store import open_weight_store
 from trainer.batches.outdated import outdated_scores
 from trainer.batches.reader import GroupReader
+from trainer.batches.waits import WaitMeter
 from trainer.checkpoints.run_state import RunState
 from trainer.control.batch_source import BatchSource, StopRequested, TooManyFailures
 from trainer.control.checkpointer import Checkpointer, OnCheckpoint
@@ -46,8 +48,13 @@ class TrainerSession:
         self._device = TrainerDevice(config.mode, broker, engine)
         self._checkpointer = Checkpointer(config, state, engine, self._device, lease, stop, on_checkpoint)
         self.reporter = Reporter(config, state.metrics_file, lease.fence)
+        self._waits = WaitMeter()
         self.has_recovered = False
         """Whether the model in memory has reached the run's current step, so that it is worth saving on a stop."""
+
+    def totals(self) -> WorkTotals:
+        """Returns the counters for the trainer's heartbeats."""
+        return self._waits.added_to(self.reporter.totals)
 
     async def run(self) -> None:
         state = self._state
@@ -80,7 +87,9 @@ class TrainerSession:
     def _build_loop(self, reader: GroupReader) -> TrainingLoop:
         config, state = self._config, self._state
         publisher = Publisher(config.trainer, state, self._engine, self._redis, self._lease, self._stop)
-        batches = BatchSource(config, self._broker, state, reader, publisher, self._device, self._lease, self._stop)
+        batches = BatchSource(
+            config, self._broker, state, reader, publisher, self._device, self._lease, self._stop, self._waits
+        )
         return TrainingLoop(
             state=state,
             batches=batches,

@@ -42,7 +42,7 @@ async def train(
             state = RunState(config, record, lease.fence)
             session = TrainerSession(config, broker, lease, state, engine, stop, on_checkpoint)
             identity = WorkerReport(name=worker_name(), stage=TRAINING, ranks=int(os.environ.get("WORLD_SIZE", 1)))
-            await race(session.run(), lease.keep(), send_heartbeats(broker, identity, lambda: session.reporter.totals))
+            await race(session.run(), lease.keep(), send_heartbeats(broker, identity, session.totals))
 
     async def until_it_must_end() -> None:
         await stop.wait()

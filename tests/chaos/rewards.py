@@ -18,9 +18,9 @@ def verdict(made):
 
 
 async def marked(chat):
-    """An agent loop that gives each rollout a new id, `made`. Its delays make a group's rollouts end one by one."""
+    """An agent loop that gives each rollout a new id, `made`. Rollouts end one by one, and a few are stragglers."""
     await chat.generate()
-    await asyncio.sleep(secrets.randbelow(20) / 100)
+    await asyncio.sleep(secrets.randbelow(20) / 100 if secrets.randbelow(50) else 3)
     chat.evidence["made"] = secrets.token_hex(8)
 
 

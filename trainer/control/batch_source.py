@@ -49,10 +49,11 @@ class BatchSource:
         device: TrainerDevice,
         lease: TrainerLease,
         stop: StopSignal,
+        waits: WaitMeter,
     ) -> None:
         self._settings, self._rollout = config.trainer, config.rollout
         self._broker, self._state, self._reader = broker, state, reader
-        self._waits = WaitMeter()
+        self._waits = waits
         self._publisher, self._device, self._lease, self._stop = publisher, device, lease, stop
         self._failures = FailureCheck(self._settings.max_failed)
         self._droppable: dict[int, tuple[Group, bool]] = {}
@@ -90,7 +91,7 @@ class BatchSource:
             limit = admit_until(state.step, state.dropped + replacements, settings)
             admitted = _keys(takewhile(limit.__gt__, state.position.unused()))
             await self._device.lend_until_complete(reader, admitted)
-            finished = self._finished_prompts()
+            finished = {number: droppable for number, droppable in self._finished_prompts().items() if number < limit}
             choice = choose_batch(state.position, state.step, finished, settings)
             if len(choice.dropped) != replacements:
                 replacements = len(choice.dropped)
