@@ -37,7 +37,7 @@ class Method(NamedTuple):
 
 
 GRPO = Method("GRPO", "quickstart/config.yaml", 64, (1e-5, 2e-5, 4e-5))
-DISTILLATION = Method("distillation", "config.yaml", 16, (3e-5, 6e-5, 1.5e-5))
+DISTILLATION = Method("distillation", "config.yaml", 8, (3e-5, 2e-5, 4e-5))
 
 
 class Experiment:

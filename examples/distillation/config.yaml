@@ -17,7 +17,7 @@ rewards:
   correct: {use: "quickstart/rewards.py:correct", weight: 0} # only to watch the progress
 
 trainer:
-  steps: 24
-  groups_per_step: 16
+  steps: 40
+  groups_per_step: 8
   learning_rate: 3.0e-5
   max_staleness: 0
