@@ -82,6 +82,11 @@ def no_settings_from_the_shell(monkeypatch):
         monkeypatch.delenv(name)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_indexes_in_the_users_cache(tmp_path_factory):
+    os.environ["HF_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("assets"))
+
+
 def _server(kind):
     if kind == "redis" and not shutil.which("redis-server"):
         missing("redis-server")
