@@ -6,6 +6,7 @@ import json
 import marshal
 import os
 import pkgutil
+import re
 import secrets
 import shutil
 import signal
@@ -18,15 +19,18 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from infra.errors import InputError
 from infra.processes import describe_exit
-from infra.sandbox.bubblewrap import bubblewrap_options
+from infra.sandbox.bubblewrap import advice_for_host, bubblewrap_options, has_option
 from infra.sandbox.inside.host import LENGTH_BYTES
+from infra.sandbox.scratch import watching_scratch
 
 UNSANDBOXED_ADVICE = "To run the model's code with your own permissions instead, set kwargs.sandbox: false"
 
@@ -38,6 +42,7 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "PYTHONHASHSEED": "0",
 }
+_NAMESPACE_ERROR = re.compile("bwrap: .*(namespace|not permitted|Permission denied)")
 _START_SECONDS = 30
 _MAX_MESSAGE_BYTES = 2**16
 
@@ -125,11 +130,16 @@ class Sandbox:
         self._packages = [folder for folder in site.getsitepackages() if os.path.isdir(folder)]
         bootstrap = (files(_OWN_PACKAGE) / "bootstrap.py").read_text(encoding="utf-8")
         self._command = [str(Path(sys.executable).resolve()), "-P", "-S", "-B", "-u", "-c", bootstrap]
+        self._watches_scratch = False
         if isolate:
             if not (bwrap := shutil.which("bwrap")):
                 problem = "it needs bubblewrap, and there is no `bwrap` on PATH. Install it"
                 raise InputError(f"{problem}. {UNSANDBOXED_ADVICE}")
-            self._command = [bwrap, *bubblewrap_options(self._packages), "--", *self._command]
+            if not has_option(bwrap, "--perms"):
+                raise InputError(f"it needs bubblewrap 0.5 or later, and {bwrap} is older. {UNSANDBOXED_ADVICE}")
+            self._watches_scratch = not has_option(bwrap, "--size")
+            options = bubblewrap_options(self._packages, with_sizes=not self._watches_scratch)
+            self._command = [bwrap, *options, "--", *self._command]
 
     @contextlib.contextmanager
     def start(self, entry: str, deadline: float = float("inf")) -> Iterator[SandboxProcess]:
@@ -161,7 +171,13 @@ class Sandbox:
                 started.receive(deadline)
             except (TimeoutError, SandboxEnded):
                 printed = os.pread(errors.fileno(), 2**16, 0).decode(errors="replace").strip()[-300:]
-                raise SandboxError(f"the sandbox did not start: {printed or 'no answer in time'}") from None
+                advice = f". {advice_for_host()}" if _NAMESPACE_ERROR.search(printed) else ""
+                raise SandboxError(f"the sandbox did not start: {printed or 'no answer in time'}{advice}") from None
+            if self._watches_scratch:
+                try:
+                    stack.enter_context(watching_scratch(process.pid, partial(_kill, process)))
+                except (OSError, ValueError, psutil.Error) as error:
+                    raise SandboxError(f"the sandbox's /tmp cannot be limited. Use bubblewrap 0.7: {error}") from error
             yield started
 
     def _confinement(self) -> dict[str, int]:
