@@ -3,8 +3,10 @@
 import asyncio
 import fcntl
 import os
+import re
 import shutil
 import socket
+import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -21,6 +23,7 @@ from rewardstream.launcher.supervisor import Supervisor
 
 _SOCKET_LINK = "socket"
 _CONNECT_SECONDS = 10
+_SERVERS = ("redis-server", "valkey-server")
 
 
 def find_redis(config: Config) -> str:
@@ -75,7 +78,7 @@ async def connected_to_run(config: Config, show: Callable[[str], None]) -> Async
 @asynccontextmanager
 async def _embedded_redis(folder: Path | None, show: Callable[[str], None]) -> AsyncIterator[tuple[str, Supervisor]]:
     """Run Redis, Valkey or else fakeredis, and yield its URL and its supervisor."""
-    program = shutil.which("redis-server") or shutil.which("valkey-server")
+    program = _usable_server(show)
     # A socket's path may have about 100 bytes, so it cannot be in the output folder. Others cannot enter this folder.
     with (
         tempfile.TemporaryDirectory(prefix="rewardstream-") as private,
@@ -87,7 +90,7 @@ async def _embedded_redis(folder: Path | None, show: Callable[[str], None]) -> A
             command += ["--logfile", "redis.log"]
         else:
             kept = ", and keeps only the checkpoints and the journal across a crash" if folder else ""
-            show(f"No redis-server or valkey-server on PATH: using fakeredis, which is slower{kept}.")
+            show(f"No redis-server or valkey-server on PATH can be used: using fakeredis, which is slower{kept}.")
             command = [*python_module("rewardstream.launcher.fake_server"), str(path)]
         async with Supervisor(show) as supervisor:
             supervisor.start(Path(program or "fakeredis server").name, command, os.environ)
@@ -98,6 +101,22 @@ async def _embedded_redis(folder: Path | None, show: Callable[[str], None]) -> A
                 last = logfile.read_text(errors="replace").splitlines()[-1:] if logfile.exists() else []
                 raise RunError(": ".join([str(error), *last])) from error
             yield _socket_url(path), supervisor
+
+
+def _usable_server(show: Callable[[str], None]) -> str | None:
+    """Return the first Redis or Valkey on PATH that runs and has version 7 or later, and name those that do not."""
+    found = (shutil.which(name, path=folder) for name in _SERVERS for folder in os.get_exec_path())
+    for program in dict.fromkeys(str(Path(each).parent.resolve() / Path(each).name) for each in found if each):
+        try:
+            printed = subprocess.run([program, "--version"], capture_output=True, timeout=_CONNECT_SECONDS).stdout
+        except (OSError, subprocess.TimeoutExpired):
+            printed = b""
+        version = re.search(rb" v=((\d+)[\d.]*)", printed)
+        if version and int(version[2]) >= 7:
+            return program
+        problem = f"has version {version[1].decode()}, and 7 or later is needed" if version else "does not run"
+        show(f"{program} is not used, because it {problem}.")
+    return None
 
 
 @contextmanager
