@@ -1,4 +1,5 @@
 # The roles that end with the run. Raise `parallelism` for more agent workers.
+# A Job takes the status 0 to mean that its work is done, so a role that is evicted must exit with another.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -18,7 +19,7 @@ spec:
       containers:
         - name: producer
           image: rewardstream
-          command: [rewardstream, producer, config.yaml]
+          command: [rewardstream, producer, --fail-on-signal, config.yaml]
           envFrom: [configMapRef: {name: rewardstream}]
           env:
             - name: REDIS_PASSWORD
@@ -48,7 +49,7 @@ spec:
       containers:
         - name: agent-workers
           image: rewardstream
-          command: [rewardstream, agent-worker, config.yaml]
+          command: [rewardstream, agent-worker, --fail-on-signal, config.yaml]
           envFrom: [configMapRef: {name: rewardstream}]
           env:
             - name: REDIS_PASSWORD
@@ -78,7 +79,7 @@ spec:
       containers:
         - name: trainer
           image: rewardstream
-          command: [rewardstream, trainer, config.yaml]
+          command: [rewardstream, trainer, --fail-on-signal, config.yaml]
           envFrom: [configMapRef: {name: rewardstream}]
           env:
             - name: REDIS_PASSWORD
@@ -108,7 +109,7 @@ spec:
       containers:
         - name: jobs
           image: rewardstream
-          command: [rewardstream, jobs, work, --until-done, config.yaml]
+          command: [rewardstream, jobs, work, --until-done, --fail-on-signal, config.yaml]
           envFrom: [configMapRef: {name: rewardstream}]
           env:
             - name: REDIS_PASSWORD

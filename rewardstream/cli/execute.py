@@ -31,20 +31,30 @@ async def unless_stopped(work: Awaitable[int | None], stop: StopSignal) -> int |
 
 
 def execute(
-    name: str, command: Callable[[StopSignal], Awaitable[int | None]], run: Callable[..., Any] = asyncio.run
+    name: str,
+    command: Callable[[StopSignal], Awaitable[int | None]],
+    run: Callable[..., Any] = asyncio.run,
+    *,
+    fail_on_signal: bool = False,
 ) -> NoReturn:
     """Run a command on an event loop, and exit with the status that it returns.
 
     The command gets an event that is set by Ctrl-C, SIGTERM and a closed terminal. `name` prefixes its log lines.
+    With `fail_on_signal`, a command that has got a signal never exits with 0.
     """
 
     async def main() -> int | None:
-        stop = StopSignal()
+        stop, signals = StopSignal(), []
+
+        def on_signal(number: int) -> None:
+            signals.append(number)
+            stop.on_signal(number)
+
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
             if not under_nohup:
-                asyncio.get_running_loop().add_signal_handler(number, stop.on_signal, number)
-        return await command(stop)
+                asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+        return await command(stop) or (INTERRUPTED if signals and fail_on_signal else 0)
 
     descriptors.raise_limit()
     start_logging(name, quiet=is_launched())

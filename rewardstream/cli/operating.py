@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
+from infra.errors import INTERRUPTED
 from infra.tasks import race
 from rewardstream.cli.execute import config_from, execute, unless_stopped
-from rewardstream.cli.options import ConfigPath, Here, Overrides, Queued, RunSource
+from rewardstream.cli.options import ConfigPath, FailOnSignal, Here, Overrides, Queued, RunSource
 from rewardstream.launcher.handover import load_command_config
 
 app = typer.Typer(rich_markup_mode=None)
@@ -93,11 +94,13 @@ def jobs_work(
     until_done: Annotated[
         bool, typer.Option("--until-done", help="Exit when the run is done and no job is left.")
     ] = False,
+    fail_on_signal: FailOnSignal = False,
 ) -> None:
     """Do the run's jobs, one at a time. Start as many as you like."""
     from rewardstream.offline.commands import work_on_jobs
 
-    execute("jobs", lambda stop: work_on_jobs(load_command_config(config, overrides), stop, until_done=until_done))
+    work = partial(work_on_jobs, until_done=until_done, status_on_signal=INTERRUPTED if fail_on_signal else 0)
+    execute("jobs", lambda stop: work(load_command_config(config, overrides), stop))
 
 
 @jobs.command("list")

@@ -12,6 +12,9 @@ Overrides = Annotated[
 Fresh = Annotated[
     bool, typer.Option("--fresh", help="Delete the run's results and its keys in Redis, and start again.")
 ]
+FailOnSignal = Annotated[
+    bool, typer.Option("--fail-on-signal", help="Exit with 130, not 0, after SIGTERM, so that a Job starts it again.")
+]
 Debug = Annotated[
     bool, typer.Option("--debug", help="Run rewards in this process, with no time-out, so that breakpoint() works.")
 ]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from rewardstream.cli.execute import config_from, execute
-from rewardstream.cli.options import ConfigPath, Debug, Fresh, Overrides, Replica
+from rewardstream.cli.options import ConfigPath, Debug, FailOnSignal, Fresh, Overrides, Replica
 from rewardstream.launcher.handover import load_command_config
 
 app = typer.Typer(rich_markup_mode=None)
@@ -33,19 +33,25 @@ def run(config: ConfigPath, overrides: Overrides = None, fresh: Fresh = False) -
 
 
 @app.command()
-def producer(config: ConfigPath, overrides: Overrides = None) -> None:
+def producer(config: ConfigPath, overrides: Overrides = None, fail_on_signal: FailOnSignal = False) -> None:
     """Put prompts on the stream as the trainer admits them."""
     from rewardstream.roles import run_producer
 
-    execute("producer", lambda stop: run_producer(config_from(config, overrides), stop))
+    execute("producer", lambda stop: run_producer(config_from(config, overrides), stop), fail_on_signal=fail_on_signal)
 
 
 @app.command()
-def agent_worker(config: ConfigPath, overrides: Overrides = None, replica: Replica = 0) -> None:
+def agent_worker(
+    config: ConfigPath, overrides: Overrides = None, replica: Replica = 0, fail_on_signal: FailOnSignal = False
+) -> None:
     """Turn prompts into trajectories. Start as many as you like."""
     from rewardstream.roles import run_agent_worker
 
-    execute("agent-worker", lambda stop: run_agent_worker(config_from(config, overrides), replica, stop))
+    execute(
+        "agent-worker",
+        lambda stop: run_agent_worker(config_from(config, overrides), replica, stop),
+        fail_on_signal=fail_on_signal,
+    )
 
 
 @app.command()
@@ -55,6 +61,7 @@ def reward_worker(
     pool: Annotated[str | None, typer.Option(metavar="NAME", help="The pool to serve, if there are several.")] = None,
     replica: Replica = 0,
     debug: Debug = False,
+    fail_on_signal: FailOnSignal = False,
 ) -> None:
     """Score trajectories. Start as many as you like."""
     import uvloop  # It shortens a sample's round trip by a quarter.
@@ -65,15 +72,22 @@ def reward_worker(
         "reward-worker",
         lambda stop: run_reward_worker(config_from(config, overrides), pool, replica, stop, debug=debug),
         uvloop.run,
+        fail_on_signal=fail_on_signal,
     )
 
 
 @app.command()
-def trainer(config: ConfigPath, overrides: Overrides = None, fresh: Fresh = False) -> None:
+def trainer(
+    config: ConfigPath, overrides: Overrides = None, fresh: Fresh = False, fail_on_signal: FailOnSignal = False
+) -> None:
     """Learn from scored trajectories, and publish weights. It can also be started by torchrun."""
     from rewardstream.roles import run_trainer
 
-    execute("trainer", lambda stop: run_trainer(config_from(config, overrides), stop, fresh=fresh))
+    execute(
+        "trainer",
+        lambda stop: run_trainer(config_from(config, overrides), stop, fresh=fresh),
+        fail_on_signal=fail_on_signal,
+    )
 
 
 @app.command()

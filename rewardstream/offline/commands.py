@@ -71,14 +71,15 @@ async def run_rescore(source: Path, overrides: Sequence[str], rewards: Sequence[
     return SOME_FAILED if report.get("failed") else 0
 
 
-async def work_on_jobs(command: CommandConfig, stop: asyncio.Event, *, until_done: bool) -> None:
-    """Wait for Redis, and then be a job worker. From then on, RQ blocks this thread and handles the signals."""
+async def work_on_jobs(command: CommandConfig, stop: asyncio.Event, *, until_done: bool, status_on_signal: int) -> int:
+    """Wait for Redis, be a job worker, and return the exit status. RQ blocks this thread and handles the signals."""
     config = command.config
     config.require("rewards", *(["trainer"] if until_done else []))
     async with Broker(find_redis(config), config.run) as broker:
         await race(broker.call("PING"), stop.wait())
-    if not stop.is_set():
-        JobQueue(config).work(command.overrides, until_done=until_done)
+    if stop.is_set():
+        return status_on_signal
+    return JobQueue(config).work(command.overrides, until_done=until_done, status_on_signal=status_on_signal)
 
 
 async def list_jobs(config: Config) -> None:

@@ -3,6 +3,7 @@
 A job cannot name code. It has only a kind, and either a step or the names of rewards in the job worker's config.
 """
 
+import contextlib
 import json
 import os
 import signal
@@ -14,9 +15,10 @@ from functools import partial
 from typing import Any, ClassVar
 
 import redis
-from redis.exceptions import RedisError
+from redis.exceptions import NoPermissionError, RedisError
 from rq import Queue, Worker
-from rq.exceptions import NoSuchJobError
+from rq.command import send_command
+from rq.exceptions import InvalidJobOperation, NoSuchJobError
 from rq.job import Job, JobStatus
 from rq.serializers import JSONSerializer
 
@@ -99,6 +101,15 @@ class JobQueue:
     def remove(self, job_id: str) -> None:
         _RestrictedJob.fetch(job_id, self._redis, JSONSerializer).delete()
 
+    def clear(self) -> None:
+        """Stop the jobs that are under way, and delete all jobs with their results."""
+        for job_id in reversed(self._job_ids()):  # The queued jobs go first, so that no worker starts one meanwhile.
+            with contextlib.suppress(NoSuchJobError, InvalidJobOperation):  # It has gone, or has ended just now.
+                job = _RestrictedJob.fetch(job_id, self._redis, JSONSerializer)
+                if job.get_status(refresh=False) == JobStatus.STARTED and job.worker_name:
+                    send_command(self._redis, job.worker_name, "stop-job", job_id=job_id)
+                job.delete()
+
     def add(self, kind: str, argument: int | Sequence[str]) -> str:
         """Queue a job, and return its id."""
         kept = {"result_ttl": _KEPT_SECONDS, "failure_ttl": _KEPT_SECONDS}
@@ -118,9 +129,7 @@ class JobQueue:
         return {"id": job.id, "kind": kind, "arguments": list(job.args), "status": status.value, **outcome}
 
     def describe_all(self) -> Iterator[dict[str, Any]]:
-        queue = self._queue
-        registries = queue.finished_job_registry, queue.failed_job_registry, queue.started_job_registry, queue
-        for job_id in dict.fromkeys(job_id for registry in registries for job_id in registry.get_job_ids()):
+        for job_id in self._job_ids():
             if _RestrictedJob.exists(job_id, self._redis):
                 yield self.describe(job_id)
 
@@ -135,11 +144,11 @@ class JobQueue:
             registry.requeue(job_id)
         return len(ids or failed)
 
-    def work(self, overrides: Sequence[str], *, until_done: bool) -> None:
+    def work(self, overrides: Sequence[str], *, until_done: bool, status_on_signal: int) -> int:
         """Do jobs until a signal comes, or with `until_done` until the run is done and no job is left.
 
         On SIGTERM the job under way is finished first. An outage of Redis only pauses the work. `overrides` are the
-        worker's own, and are applied again whenever the config is read for a job.
+        worker's own, and are applied again whenever the config is read for a job. Returns the exit status.
         """
         _RestrictedJob.worker_config = CommandConfig(self._config, overrides)
         options: dict[str, Any] = {
@@ -149,24 +158,31 @@ class JobQueue:
         }
         while True:
             for number in (signal.SIGINT, signal.SIGTERM):  # Until RQ sets its own handlers, no job is under way.
-                signal.signal(number, lambda *_: os._exit(0))
+                signal.signal(number, lambda *_: os._exit(status_on_signal))
             worker = None
             try:
                 worker = _JobWorker([self._queue], connection=self._redis, worker_ttl=20, **options)
                 if until_done:
                     worker.is_done = self._is_done
                 worker.work(logging_level="WARNING")  # This also returns after some errors of Redis.
-                if worker.is_told_to_stop or worker.is_done():
-                    return
+                if worker.is_told_to_stop:
+                    return status_on_signal
+                if worker.is_done():
+                    return 0
             except RedisError as error:
                 if not is_outage(error):
                     raise
                 if worker and worker.is_told_to_stop:
-                    return
+                    return status_on_signal
                 if worker and worker.pubsub_thread:  # RQ would stop this thread only after a last write.
                     worker.pubsub_thread.stop()
             self._redis.connection_pool.disconnect(inuse_connections=False)  # They may lead to a former master.
             time.sleep(_IDLE_SECONDS)
+
+    def _job_ids(self) -> list[str]:
+        queue = self._queue
+        registries = queue.finished_job_registry, queue.failed_job_registry, queue.started_job_registry, queue
+        return list(dict.fromkeys(job_id for registry in registries for job_id in registry.get_job_ids()))
 
     def _is_done(self) -> bool:
         """Return whether the run is done and the queue is empty."""
@@ -175,6 +191,12 @@ class JobQueue:
         return (
             progress.phase == "done" and progress.policy_version >= self._config.trainer.steps and not self._queue.count
         )
+
+
+def delete_jobs(config: Config) -> None:
+    """Delete a run's jobs when the run starts afresh. On a Cluster, or without permission for RQ, it can have none."""
+    with contextlib.suppress(InputError, NoPermissionError):
+        JobQueue(config).clear()
 
 
 def has_a_job_worker(config: Config) -> bool:
