@@ -17,6 +17,7 @@ from infra.settings.config import Config
 from infra.settings.pools import Pool
 from infra.settings.schema import RewardSettings
 from infra.streams.broker import Broker
+from infra.streams.shares import EntryWork
 from infra.tasks import gather_all, race
 from reward_workers.cache import ResultCache, cache_key
 from reward_workers.choice import RewardChoice
@@ -48,6 +49,8 @@ class PendingSample:
     on_score: Callable[[ScoreMessage], None]
     large_values: LargeValues | None = None
     """What the placeholders in the sample stand for. Only the rewards' processes put the values back."""
+    work: EntryWork = field(default_factory=EntryWork)
+    """The work on the entry that the sample is from. If it is withdrawn, `on_score` is not called."""
     results: dict[str, RewardResult] = field(default_factory=dict)
     """The results that have come so far, by the reward's name."""
     has_left_out: bool = False
@@ -171,6 +174,19 @@ class PoolScorer:
         limit = max(_MAX_CAPACITY, *(runner.concurrent_samples for runner in self._runners))
         return max(1, min(int(slowest_rate * (longest_call + WORK_AHEAD_SECONDS)), limit))
 
+    def drop_withdrawn(self) -> None:
+        """Stop scoring the samples whose work has been withdrawn."""
+        for runner in self._runners:
+            runner.drop_withdrawn()
+
+    def queued_work(self) -> set[EntryWork]:
+        """Return the work that waits in the queue of any reward."""
+        return {work for runner in self._runners for work in runner.queued_work()}
+
+    def running_work(self) -> set[EntryWork]:
+        """Return the work that the process of any reward has."""
+        return {work for runner in self._runners for work in runner.running_work()}
+
     def needs_group(self, meta: SampleMeta) -> bool:
         """Return whether any reward must see this sample together with the rest of its group."""
         return meta.size > 1 and any(runner.info.scope != "sample" for runner in self._rewards.values())
@@ -226,7 +242,8 @@ class PoolScorer:
             inputs = [pending.packed_input(with_tokens=with_tokens) for pending in samples]
             on_results = partial(self._add_results, progress, name, samples, key)
             may_share_call = not _scores_groups(runner, samples[0].trajectory)
-            requests.append(RewardRequest(inputs, on_results, may_share_call, large_values=_large_values_of(samples)))
+            large, work = _large_values_of(samples), samples[0].work
+            requests.append(RewardRequest(inputs, on_results, may_share_call, large_values=large, work=work))
         runner.submit(requests)
 
     def _result_without_a_call(self, name: str, runner: RewardRunner, pending: PendingSample) -> RewardResult | None:
@@ -275,7 +292,8 @@ class PoolScorer:
             metrics = {name: result.metrics for name, result in results.items()}
             packed = pending.packed_with({"rewards": values, "weights": self._weights, "metrics": metrics})
             on_results = partial(self._finish, progress, pending)
-            self._user_manager.submit([RewardRequest([packed], on_results, large_values=_large_values_of([pending]))])
+            request = RewardRequest([packed], on_results, large_values=_large_values_of([pending]), work=pending.work)
+            self._user_manager.submit([request])
         else:
             self._finish(progress, pending, [self._call_builtin_manager(sample, values)])
 
@@ -290,7 +308,8 @@ class PoolScorer:
         """Deliver a sample's score. `totals` holds the manager's one result."""
         # A user's manager may rely on the reward that was left out. That must not stop the run as a failure would.
         total = _NOT_APPLICABLE if pending.has_left_out and totals[0].error else totals[0]
-        pending.on_score(self._score_message(pending, total))
+        if not pending.work.is_withdrawn:
+            pending.on_score(self._score_message(pending, total))
         progress.unscored -= 1
         if not progress.unscored:
             progress.all_scored.set()

@@ -8,7 +8,7 @@ complete group becomes one entry of the pool's stream of groups, which the worke
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -21,14 +21,17 @@ from infra.settings.config import Config
 from infra.settings.pools import Pool
 from infra.streams.broker import Broker
 from infra.streams.consume import EntryHandler, consume
-from infra.streams.consumer import Consumer, Entry, GroupMember, OutputEntry
+from infra.streams.consumer import Entry, GroupMember, OutputEntry
+from infra.streams.fair_consumer import FairConsumer
 from infra.streams.keys import pool_group
 from infra.streams.meter import WorkTotals
 from infra.tasks import gather_or_cancel, race
 from reward_workers.choice import RewardChoice
 from reward_workers.scorer import PendingSample, PoolScorer
+from reward_workers.withdrawal import keep_withdrawing
 
 _MAX_WAITING_GROUPS = 4096
+_SHORT_QUEUE = 64
 
 
 class RewardWorker:
@@ -49,8 +52,8 @@ class RewardWorker:
         self._shared_device: SharedDevice | None = None
         if pool.name in config.mode.sharing_pools:
             self._shared_device = SharedDevice(broker, scoring_owner(pool.name), self._scorer.move)
-        self._trajectories = Consumer(broker, broker.keys.trajectories, pool_group(pool))
-        self._groups = Consumer(broker, broker.keys.groups(pool.name), pool_group(pool))
+        self._trajectories = FairConsumer(broker, broker.keys.trajectories, pool_group(pool))
+        self._groups = FairConsumer(broker, broker.keys.groups(pool.name), pool_group(pool))
         self._last_group_size = 1
 
     async def start(self) -> None:
@@ -66,14 +69,17 @@ class RewardWorker:
             self._room_for_trajectories, _decode_one, self._handle_trajectories, self._give_up_trajectory
         )
         consumers = [consume(self._trajectories, handler, stop)]
+        background = [self._scorer.serve(), self._outages.announce()]
+        background.append(keep_withdrawing(self._trajectories, handler.room, self._scorer))
         if self._scorer.needs_group(SampleMeta(id="", kind="train", size=2)):  # Does any reward score groups?
             await self._broker.create_groups([(self._groups.stream, self._groups.group)])
             handler = EntryHandler(self._room_for_groups, decode_members, self._handle_groups, self._give_up_group)
             consumers.append(consume(self._groups, handler, stop))
+            background.append(keep_withdrawing(self._groups, handler.room, self._scorer))
+            self._trajectories.gathers, self._trajectories.restriction = True, self._limit_gathering
         identity = WorkerReport(
             name=self._trajectories.name, stage=SCORING, pool=self._pool.name, fingerprint=self._scorer.fingerprint
         )
-        background = [self._scorer.serve(), self._outages.announce()]
         if self._shared_device:
             background.append(self._shared_device.serve())
         await race(gather_or_cancel(*consumers), *background, send_heartbeats(self._broker, identity, self._totals))
@@ -83,10 +89,6 @@ class RewardWorker:
 
     async def _handle_trajectories(self, entries: list[tuple[Entry, list[Trajectory]]]) -> None:
         """Score each trajectory, or hand it over to be gathered if a reward needs its whole group."""
-        if any(t.meta.kind == "client" and self._scorer.needs_group(t.meta) for _, [t] in entries):
-            # A client slows down only when `trajectories` is long. So leave its samples there while many groups wait.
-            while await self._broker.call("XLEN", self._groups.stream) > _MAX_WAITING_GROUPS:
-                await asyncio.sleep(0.1)
         singles = []
         for entry, [trajectory] in entries:
             if not self._scorer.choice.owes_score(trajectory.meta):
@@ -94,8 +96,20 @@ class RewardWorker:
             elif self._scorer.needs_group(trajectory.meta):
                 self._trajectories.finish(entry.id, [self._member_output(trajectory)])
             else:
-                singles.append([PendingSample(trajectory, partial(self._finish_trajectory, entry))])
+                on_score = partial(self._finish_trajectory, entry)
+                singles.append([PendingSample(trajectory, on_score, work=self._trajectories.work_on(entry))])
         await self._score(singles)
+
+    async def _limit_gathering(self) -> Callable[[bytes], bool] | None:
+        """While many groups wait, return a test for the shares whose samples may still be gathered.
+
+        A client slows down only when `trajectories` is long, so the samples of a client that floods are left there.
+        """
+        waiting = await self._broker.call("XLEN", self._groups.stream)
+        if waiting <= _MAX_WAITING_GROUPS:
+            return None
+        queues = await self._groups.queues()
+        return lambda share: not share or (queues.get(share, 0) < _SHORT_QUEUE and waiting < 2 * _MAX_WAITING_GROUPS)
 
     async def _handle_groups(self, entries: list[tuple[Entry, list[Trajectory]]]) -> None:
         """Score groups that have been gathered."""
@@ -103,7 +117,8 @@ class RewardWorker:
         for entry, members in entries:
             self._last_group_size = len(members)
             on_score = partial(self._finish_member, entry, len(members))
-            groups.append([PendingSample(trajectory, on_score) for trajectory in members])
+            work = self._groups.work_on(entry)
+            groups.append([PendingSample(trajectory, on_score, work=work) for trajectory in members])
         await self._score(groups)
 
     async def _score(self, groups: list[list[PendingSample]]) -> None:
@@ -156,9 +171,7 @@ class RewardWorker:
         return OutputEntry(stream, encode(score), part)
 
     def _room_for_trajectories(self, held: int) -> int:
-        """Return how many more entries to read. To read in bulk, wait until a quarter of the capacity is free."""
-        capacity = self._scorer.capacity
-        return capacity - held if held <= capacity * 3 // 4 else 0
+        return self._scorer.capacity - held
 
     def _room_for_groups(self, held: int) -> int:
         """Return how many more groups to read. Until the size of a group is known, read one at a time."""

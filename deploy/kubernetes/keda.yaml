@@ -5,8 +5,8 @@ metadata:
 spec:
   secretTargetRef: [{parameter: password, name: rewardstream-redis, key: password}]
 ---
-# One trigger counts the entries that no worker has read yet, and the other the entries that are being worked on.
-# KEDA follows the trigger that asks for more workers.
+# The triggers count the entries that are unread, those that wait in the queues of teams that share the pool, and those
+# that are unfinished. KEDA follows the trigger that asks for more workers.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -24,6 +24,12 @@ spec:
         consumerGroup: "pool:default"
         lagCount: "16"
         activationLagCount: "0"
+    - type: redis
+      authenticationRef: {name: rewardstream-redis}
+      metadata:
+        address: rewardstream-redis.rewardstream:6379
+        listName: "rs:{quickstart}:trajectories:queued:pool:default"
+        listLength: "16"
     - type: redis-streams
       authenticationRef: {name: rewardstream-redis}
       metadata:

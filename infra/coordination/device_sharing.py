@@ -118,6 +118,6 @@ class SharedDevice:
 
 
 async def _run_script(broker: Broker, action: _Action, owner: str = "", holder: str = "") -> _DeviceState:
-    keys = [broker.keys.device_changes, broker.keys.holders, broker.keys.state]
+    keys = [broker.keys.device_changes, broker.keys.holders, broker.keys.state, broker.keys.clock]
     current, holders, last_change = await broker.script("device", keys, [action, owner, holder, broker.lease_ms])
     return _DeviceState(current.decode(), holders, last_change)

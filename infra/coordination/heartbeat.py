@@ -85,7 +85,7 @@ async def send_heartbeats(
             )
             last_minute.append((time.monotonic(), now))
             args = [identity.name, json.dumps(asdict(report)), lifetime_ms]
-            await broker.script("heartbeat", [broker.keys.workers], args)
+            await broker.script("heartbeat", [broker.keys.workers, broker.keys.clock], args)
             await asyncio.sleep(_BEAT_SECONDS)
     finally:
         with contextlib.suppress(TimeoutError):
@@ -94,8 +94,7 @@ async def send_heartbeats(
 
 async def live_workers(broker: Broker) -> list[WorkerReport]:
     """Return the reports that have not expired on Redis's clock. Unreadable reports are left out."""
-    seconds, micros = map(int, await broker.call("TIME"))
-    now_ms = seconds * 1000 + micros // 1000
+    now_ms = await broker.now()
     reports = []
     for value in as_dict(await broker.call("HGETALL", broker.keys.workers)).values():
         expiry, _, report = value.partition(b" ")

@@ -3,6 +3,10 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
+
+current_share: ContextVar[bytes] = ContextVar("current_share", default=b"")
+"""The share (a team, a client or the run) that the current task works for. Shares take turns at a rate limit."""
 
 _REPORT_SECONDS = 0.1
 

@@ -22,15 +22,18 @@ from infra.errors import InputError
 from infra.messages.codec import Fields
 from infra.streams.address import Address
 from infra.streams.causes import is_outage, mistake_behind
-from infra.streams.keys import Keys
+from infra.streams.sharing_keys import SharingKeys
 
 log = logging.getLogger(__name__)
 
 ScriptName = Literal[
-    "append", "cache", "device", "discard", "finish", "heartbeat", "lease", "lock", "move", "quota", "reclaim",
-    "release", "renew", "submit",
+    "append", "cache", "cancel", "compact", "device", "discard", "finish", "heartbeat", "lease", "lock", "move", "now",
+    "quota", "reclaim", "release", "renew", "sort", "submit", "take", "withdraw",
 ]  # fmt: skip
-"""The scripts in the folder `lua`. Each describes its keys and arguments at its top."""
+"""The scripts in the folder `lua`. Each describes its keys and arguments at its top.
+
+A line `--include NAME …` in a script stands for those files of `lua/shared`.
+"""
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.05, 1.0
 # redis-py closes a connection that gets one of these errors. After a failover, a new connection finds the new master.
@@ -54,7 +57,7 @@ class Broker:
     """
 
     def __init__(self, url: str, run: str, lease: float = 30.0) -> None:
-        self.keys = Keys(run)
+        self.keys = SharingKeys(run)
         self.url = url
         self.lease = lease
         """The seconds within which a dead worker's work is taken over: `redis.lease`."""
@@ -155,8 +158,9 @@ class Broker:
             async with asyncio.timeout(self._timeout):
                 if not self._is_cluster:
                     return await self._redis.execute_command(*command)
-                # All of a run's keys are in one slot, so no command needs to be searched for its keys.
-                node = (await self._redis.initialize()).get_node_from_key(self.keys.state)
+                # All of a run's keys are in one slot. Only a script may use other keys, which runs share.
+                key = command[3] if command[0] in ("EVALSHA", "EVAL") and command[2] else self.keys.state
+                node = (await self._redis.initialize()).get_node_from_key(key)
                 return await self._redis.execute_command(*command, target_nodes=node)
         except TimeoutError:
             # The idle connections are most likely dead too, and each would cost another time-out.
@@ -170,6 +174,14 @@ class Broker:
             return await self.call("EVALSHA", digest, len(keys), *keys, *args)
         except exceptions.NoScriptError:
             return await self.call("EVAL", source, len(keys), *keys, *args)
+
+    async def now(self) -> int:
+        """Return the Unix time in ms by Redis's clock."""
+        try:
+            seconds, micros = map(int, await self.call("TIME"))
+        except (exceptions.ResponseError, InputError):  # Some managed servers refuse TIME. The script has to write.
+            return int(await self.script("now", [self.keys.clock], []))
+        return seconds * 1000 + micros // 1000
 
     async def create_groups(self, groups: Iterable[tuple[str, str]]) -> None:
         """Create consumer groups, given as (stream, group), unless they exist. Each reads its stream from the start.
@@ -244,5 +256,10 @@ def _with_fast_script_calls(connection: Any) -> type:
 @cache
 def _load_script(name: str) -> tuple[bytes, str]:
     """Return a script's source and the digest by which Redis knows it."""
-    source = (files("infra.streams") / "lua" / f"{name}.lua").read_bytes()
+    folder = files("infra.streams") / "lua"
+
+    def included(line: re.Match[bytes]) -> bytes:
+        return b"".join((folder / "shared" / f"{part}.lua").read_bytes() for part in line[1].decode().split())
+
+    source = re.sub(rb"(?m)^--include (.*)$", included, (folder / f"{name}.lua").read_bytes())
     return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()

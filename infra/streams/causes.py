@@ -10,6 +10,7 @@ _OUTAGE_REPLIES = (
     "MISCONF",  # Redis cannot write to its disk.
     "BUSY ",  # A script is still running.
     "NOREPLICAS",  # Redis has too few replicas.
+    "Script attempted to access a non local key",  # A Cluster is moving the run's slot.
     "UNBLOCKED force",  # Redis became a replica during a blocking read.
 )
 _DENIALS_IN_SCRIPTS = (
@@ -23,9 +24,14 @@ def is_outage(error: Exception) -> bool:
     return isinstance(error, (*_OUTAGES, *_CLUSTER_OUTAGES)) or str(error).startswith(_OUTAGE_REPLIES)
 
 
+def is_denial(error: BaseException | None) -> bool:
+    """Whether Redis has refused a command or a key to the user."""
+    return isinstance(error, exceptions.NoPermissionError) or str(error).startswith(_DENIALS_IN_SCRIPTS)
+
+
 def mistake_behind(error: Exception, address: Address) -> str | None:
     """Return a message that says what is wrong with `redis.url`, or None if the error has another cause."""
-    if isinstance(error, exceptions.NoPermissionError) or str(error).startswith(_DENIALS_IN_SCRIPTS):
+    if is_denial(error):
         return f"Redis at {address} does not let the user of redis.url do this: {error}"
     if any(isinstance(cause, exceptions.AuthenticationError) for cause in (error, error.__cause__)):
         return f"Redis at {address} refused the user or password of redis.url"

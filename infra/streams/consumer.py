@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,6 +41,11 @@ class Entry:
     """How many times the entry has been delivered, this time included."""
     published: frozenset[int] = frozenset()
     """The indexes (`OutputEntry.part`) of the entry's results that earlier consumers have already published."""
+
+
+def claimed_entry(entry_id: bytes, flat: Sequence[bytes], deliveries: int, parts: bytes) -> Entry:
+    """Return an entry that a script has claimed. `parts` has a "1" for each part that is already published."""
+    return Entry(entry_id, as_dict(flat), deliveries, frozenset(i for i, bit in enumerate(parts) if bit == ord("1")))
 
 
 class GroupMember(NamedTuple):
@@ -115,11 +120,7 @@ class Consumer:
         claimed, deleted, solo_entry_waits = reply or ([], [], 0)
         for entry_id in deleted:
             log.warning("entry %s of %s was deleted before it was finished", entry_id.decode(), self.stream)
-        entries = [
-            Entry(entry_id, as_dict(flat), deliveries, frozenset(i for i, bit in enumerate(parts) if bit == ord("1")))
-            for entry_id, flat, deliveries, parts in claimed
-        ]
-        return self._hold(entries), bool(solo_entry_waits)
+        return self._hold([claimed_entry(*each) for each in claimed]), bool(solo_entry_waits)
 
     def finish(self, entry_id: bytes, outputs: Sequence[OutputEntry] = (), parts: int = 0) -> None:
         """Publish `outputs` and acknowledge the entry, atomically, unless any consumer has already finished it.
@@ -140,8 +141,16 @@ class Consumer:
         """Forget the entries that this consumer holds, so that `reclaim` delivers the pending ones again."""
         self.meter.held.clear()
 
+    def let_go(self, ids: Collection[bytes]) -> None:
+        """Stop holding these entries. An entry that is still pending then expires, and is delivered again."""
+        if self._parts_sent:
+            for entry_id in ids:
+                self._parts_sent.pop(entry_id, None)
+        self.meter.let_go(ids)
+        self._flushed.set()
+
     async def wait_for_fewer(self) -> None:
-        """Wait until Redis has answered the next batch of finishes, after which fewer entries may be held."""
+        """Wait until the next call of `let_go`, after which fewer entries may be held."""
         self._flushed.clear()
         await self._flushed.wait()
 
@@ -200,17 +209,13 @@ class Consumer:
                     sent.update(output.part for output in outputs)
                     if len(sent) >= parts or entry_id not in self.held:
                         done.append(entry_id)
-            if self._parts_sent:
-                for entry_id in done:
-                    self._parts_sent.pop(entry_id, None)
-            self.meter.let_go(done)
-            self._flushed.set()
+            self.let_go(done)
 
     def _finish_arguments(self, batch: list[_Finish]) -> tuple[list[str], list[Any]]:
         """Return the KEYS and ARGV for `finish.lua`."""
         keys = self.broker.keys
         key_numbers = {self.stream: 1, keys.parts(self.stream): 2}
-        args: list[Any] = [self.group, keys.reply(""), CLIENT_TTL_MS, SHADOW]
+        args: list[Any] = [self.group, keys.reply(""), CLIENT_TTL_MS]
         for entry_id, parts, outputs in batch:
             args += (entry_id, parts, len(outputs))
             for stream, fields, part, member in outputs:

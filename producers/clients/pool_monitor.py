@@ -31,7 +31,7 @@ class PoolMonitor:
                 name: sum((g.get(b"entries-read") or 0) - g[b"pending"] for g in groups)
                 for name, groups in pools.items()
             }
-            queued = {name for name, groups in pools.items() if any(group.get(b"lag") != 0 for group in groups)}
+            queued = {name for name, groups in pools.items() if await self._has_queue(name, groups)}
             busy = queued | {name for name, groups in pools.items() if any(group[b"pending"] for group in groups)}
             all_advance = busy and all(finished[name] != before.get(name, finished[name]) for name in busy)
             if all_advance and (queued or not await self._broker.call("EXISTS", self._broker.keys.waiting)):
@@ -44,6 +44,12 @@ class PoolMonitor:
         names = [group[b"name"].decode() for group in await self._broker.groups_of(stream)]
         backlogs = {name: await self._broker.backlog(stream, name) for name in names if not name.startswith(SHADOW)}
         return repr(max(backlogs, key=backlogs.__getitem__, default="pool:…"))
+
+    async def _has_queue(self, name: str, groups: list[dict[bytes, Any]]) -> bool:
+        """Return whether entries wait for a worker of a pool, either unread or in their shares' queues."""
+        keys = self._broker.keys
+        queued = [keys.queued(stream, name) for stream in (keys.trajectories, keys.groups(name.removeprefix(POOL)))]
+        return any(group.get(b"lag") != 0 for group in groups) or bool(await self._broker.call("EXISTS", *queued))
 
     async def _pools(self) -> dict[str, list[dict[bytes, Any]]]:
         """Return XINFO's view of each pool's consumer groups, on `trajectories` and on the pool's stream of groups."""

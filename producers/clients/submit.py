@@ -50,26 +50,32 @@ class _SubmittedSample:
 class Submitter:
     """A client of a run's reward workers: it submits samples, and yields their scores.
 
-    Any number of calls on one event loop share one reply stream, and one bound on the samples in flight.
+    Any number of calls on one event loop share one reply stream, and one bound on the samples in flight. The
+    workers divide their time evenly between teams, and a submitter without a `team` counts as a team by itself.
     """
 
-    def __init__(self, broker: Broker, patience: float) -> None:
+    def __init__(self, broker: Broker, patience: float, team: str = "") -> None:
         self.tokens_of: Callable[[Sample], bytes] | None = None
         """A function that gives a sample's packed tokens. Without one, samples are sent without tokens."""
         self._broker, self._patience = broker, patience
         self._monitor = PoolMonitor(broker)
-        self._connection = ClientConnection(broker, lambda: {submitted.group for submitted in self._in_flight.values()})
+        self._connection = ClientConnection(broker, team)
         self._numbers = itertools.count()
         self._in_flight: dict[str, _SubmittedSample] = {}
         self._bytes = 0
         self._waiting_for_room: deque[_ScoringCall] = deque()
 
+    def for_team(self, team: str) -> "Submitter":
+        """Return a new submitter for the same workers, whose samples count as the team's. Serve and close it too."""
+        return Submitter(self._broker, self._patience, team)
+
     async def serve(self) -> None:
         """Send samples and receive scores until cancelled. This must be running while anyone calls `score`."""
         watching = self._monitor.watch(min(self._patience / 4, 10), lambda: bool(self._in_flight))
-        await race(self._connection.keep_sending(), self._connection.keep_receiving(self._receive), watching)
+        await race(self._connection.serve(self._receive), watching)
 
     async def close(self) -> None:
+        """Cancel all samples that still wait for a score."""
         await self._connection.close()
 
     async def score(
@@ -79,6 +85,7 @@ class Submitter:
 
         Neighbouring samples form a group if they have the same prompt and the same `group_of(label)`. If for `patience`
         seconds this call gets no score and the pools do not advance, all its remaining samples are `failed`.
+        Cancelling the call, or closing the iterator, cancels its samples in the workers too.
         """
         call = _ScoringCall()
         groups = _groups(samples, group_of)
@@ -108,8 +115,8 @@ class Submitter:
 
     def _submit(self, group: list[tuple[T, Sample]], call: _ScoringCall) -> Iterator[tuple[T, _SubmittedSample]]:
         client = self._connection.client
-        submitted_group = SubmittedGroup()
-        name = f"{client}-{next(self._numbers)}"
+        submitted_group = SubmittedGroup(next(self._numbers))
+        name = f"{client}-{submitted_group.number}"
         deadline = round(time.time() + self._patience + _LONGEST_WAIT_SECONDS)
         for index, (label, sample) in enumerate(group):
             meta = SampleMeta(
@@ -176,7 +183,7 @@ class Submitter:
     def _forget(self, submitted: _SubmittedSample) -> None:
         if self._in_flight.pop(submitted.meta.id, None):
             self._bytes -= submitted.size
-            submitted.group.finish_one()
+            self._connection.finish_one(submitted.group, has_score=submitted.score is not None)
 
     def _has_room(self) -> bool:
         return len(self._in_flight) < _MAX_IN_FLIGHT and self._bytes < _MAX_BYTES_IN_FLIGHT

@@ -5,7 +5,11 @@
 | `["load", spec]` | `["loaded", info]` or `["fatal", message]` |
 | `["move", on_device]` | `["moved"]` or `["fatal", message]` |
 | `["large", {digest: packed}]` | Nothing. It keeps only these large values. `packed` is None for those that it has. |
-| `["calls", [[number, inputs], …]]` | `["results", number, seconds, cpu_seconds, results]` as each call ends |
+| `["calls", [sent_at, [[number, inputs, share], …]]]` | `["results", number, seconds, cpu_seconds, results]` for each |
+| `["cancel", numbers]` | `["declined", numbers]`, for the async calls that were still running |
+
+The executor also answers `["declined", numbers]` for sync calls that have waited too long behind earlier calls. The
+worker then knows that they have not begun, and can drop them or leave them to another process or worker.
 
 Each call has its own answer, so when the process hangs or dies, the worker knows which calls were unfinished. At any
 time the executor may also send `["waiting", outage]`, which restarts the time limit, or `["fatal", message]`, which
@@ -26,13 +30,14 @@ from infra.errors import InputError, ReportedError
 from infra.messages.large_values import LargeValues
 from infra.messages.sample import Sample
 from infra.messages.values import unpack
-from infra.serving.waits import WaitTracker
+from infra.serving.waits import WaitTracker, current_share
 from reward_workers.functions.calls import RewardInput
 from reward_workers.functions.loading import LoadedReward, load_reward
 from reward_workers.functions.spec import RewardSpec
 from reward_workers.results import RewardResult, from_exception, from_return
 
 _TICK_SECONDS = 0.1
+_LONGEST_QUEUE_SECONDS = 0.3
 
 
 class RewardExecutor:
@@ -50,6 +55,7 @@ class RewardExecutor:
         self._clock = 0.0
         """The seconds in which the event loop was free, and nothing waited for a rate limit or an outage."""
         self._cpu_time = 0.0
+        self._last_call_ended = 0.0
         self._large_values: dict[str, LargeValues] = {}
 
     def handle(self, kind: str, content: Any) -> None:
@@ -61,12 +67,14 @@ class RewardExecutor:
         elif kind == "large":
             had = self._large_values
             self._large_values = {digest: had.get(digest) or LargeValues(packed) for digest, packed in content.items()}
+        elif kind == "cancel":
+            self._cancel(content)
         elif self._reward.info.is_async:
-            for number, inputs in content:
+            for number, inputs, share in content[1]:
+                current_share.set(share)  # A task gets a copy of the context in which it is created.
                 self._running[number] = self._clock, asyncio.create_task(self._call_async(number, inputs))
         else:
-            for number, inputs in content:
-                self._call(number, inputs)
+            self._call_in_order(*content)
 
     async def enforce_timeouts(self) -> None:
         """Cancel each async call that exceeds the time limit, and report its failure. This never returns."""
@@ -99,6 +107,20 @@ class RewardExecutor:
                 _release_gpu_memory()
         self._reply(["moved"])
 
+    def _cancel(self, numbers: Sequence[int]) -> None:
+        running = [number for number in numbers if number in self._running]
+        for number in running:
+            self._running.pop(number)[1].cancel()
+        self._reply(["declined", running])
+
+    def _call_in_order(self, sent_at: float, calls: Sequence[Any]) -> None:
+        for position, (number, inputs, _) in enumerate(calls):
+            if self._last_call_ended - sent_at > _LONGEST_QUEUE_SECONDS:
+                self._reply(["declined", [number for number, *_ in calls[position:]]])
+                return
+            self._call(number, inputs)
+            self._last_call_ended = time.monotonic()
+
     def _call(self, number: int, packed_inputs: Sequence[bytes]) -> None:
         start = time.perf_counter()
         inputs = self._unpack_inputs(packed_inputs)
@@ -130,7 +152,7 @@ class RewardExecutor:
         return inputs
 
     def _answer_async(self, number: int, seconds: float, results: list[RewardResult]) -> None:
-        """Send a call's results, unless the call has timed out already.
+        """Send a call's results, unless the call has timed out or was cancelled.
 
         The answer has the event loop's CPU time since the last answer, from which the worker learns how many calls the
         process can really run at once.

@@ -2,12 +2,14 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from infra.errors import InputError, RunError
 from infra.messages.large_values import LargeValues
+from infra.streams.shares import EntryWork
 from reward_workers.functions.spec import RewardInfo, RewardSpec
 from reward_workers.hosting.connections import ExecutorConnection
 from reward_workers.results import RewardResult
@@ -32,6 +34,8 @@ class RewardRequest:
     """Set if the request was running when its process was lost. Each retry set gets a process to itself."""
     large_values: Sequence[LargeValues] = ()
     """The large values that the inputs refer to. A process gets each of them once, however many inputs do."""
+    work: EntryWork = field(default_factory=EntryWork)
+    """The work on the entry that the samples are from."""
 
 
 RewardCall = list[RewardRequest]
@@ -49,6 +53,7 @@ class ProcessListener(Protocol):
     def on_process_lost(
         self, running: list[RewardCall], queued: list[RewardCall], failure: RewardResult, timed_out: bool
     ) -> None: ...
+    def requeue(self, requests: Sequence[RewardRequest]) -> None: ...
     def on_outage(self, outage: str) -> None: ...
     def dispatch(self) -> None: ...
 
@@ -125,14 +130,22 @@ class RewardProcess:
         for call in calls:
             number = next(self._call_numbers)
             self.unanswered[number] = call
-            numbered_inputs.append((number, [packed for request in call for packed in request.inputs]))
+            share = call[0].work.share if self.info.is_async else b""
+            numbered_inputs.append((number, [packed for request in call for packed in request.inputs], share))
         if any(values.digest not in self._large_digests for values in _large_values_of(calls)):
             needed = {values.digest: values.packed for values in _large_values_of(self.unanswered.values())}
             self._connection.send(["large", needed | dict.fromkeys(needed.keys() & self._large_digests)])
             self._large_digests = set(needed)
-        self._connection.send(["calls", numbered_inputs])
+        self._connection.send(["calls", [time.monotonic(), numbered_inputs]])
         if was_idle:
             self._restart_clock()
+
+    def cancel_withdrawn(self) -> None:
+        """Cancel the async calls whose results nobody needs. A sync call cannot be interrupted."""
+        if self.info.is_async and self._connection and self._reading is not None:
+            numbers = [n for n, call in self.unanswered.items() if all(request.work.is_withdrawn for request in call)]
+            if numbers:
+                self._connection.send(["cancel", numbers])
 
     async def serve(self) -> None:
         """Pass answers on to the listener, and replace the process whenever it is lost. Runs until it is cancelled."""
@@ -180,11 +193,14 @@ class RewardProcess:
         return delay if delay > _MIN_READ_DELAY else 0
 
     def _handle(self, messages: list[Any]) -> None:
+        declined: list[RewardRequest] = []
         for kind, *content in messages:
             if kind == "results":
                 number, seconds, cpu_seconds, results = content
                 if call := self.unanswered.pop(number, None):
                     self._listener.on_answer(call, seconds, cpu_seconds, [RewardResult(*result) for result in results])
+            elif kind == "declined":
+                declined += (request for number in content[0] for request in self.unanswered.pop(number, ()))
             elif kind == "moved":
                 self._moved.set()
             elif kind == "fatal":
@@ -192,7 +208,7 @@ class RewardProcess:
             elif kind == "waiting" and content[0]:  # A wait for a rate limit names no outage.
                 self._listener.on_outage(content[0])
         self._restart_clock()
-        self._listener.dispatch()
+        self._listener.requeue(declined)
 
     def _restart_clock(self) -> None:
         """Give the process the full time limit for its next message.

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import psutil
 
 from infra.settings.schema import RewardSettings
+from infra.streams.shares import EntryWork
 from infra.tasks import gather_all, race
 from reward_workers.functions.spec import RewardInfo, RewardSpec
 from reward_workers.hosting.connections import ChildConnection, ExecutorConnection, InlineConnection
@@ -16,6 +17,7 @@ from reward_workers.results import RewardResult
 WORK_AHEAD_SECONDS = 0.1
 """The seconds of work to queue ahead: enough to hide round trips, but not so much that other workers go idle."""
 _FIRST_CALL_SIZE = 16
+_WITHDRAWN = RewardResult(error="the sample was withdrawn")
 
 
 class RewardRunner:
@@ -90,8 +92,28 @@ class RewardRunner:
 
     def submit(self, requests: Sequence[RewardRequest]) -> None:
         """Queue the requests. While `serve` runs, each request's `on_results` is called exactly once."""
-        self._queue.extend(requests)
+        self._queue.extend(self._without_withdrawn(requests))
         self.dispatch()
+
+    def requeue(self, requests: Sequence[RewardRequest]) -> None:
+        """Put the requests back at the front of the queue, and dispatch."""
+        self._queue.extendleft(reversed(self._without_withdrawn(requests)))
+        self.dispatch()
+
+    def drop_withdrawn(self) -> None:
+        """Give up the requests whose work has been withdrawn. Each is answered with a failure that nobody publishes."""
+        self._queue = deque(self._without_withdrawn(self._queue))
+        for process in self._processes:
+            process.cancel_withdrawn()
+
+    def queued_work(self) -> Iterator[EntryWork]:
+        """Yield the work of the requests that wait for their first attempt."""
+        return (request.work for request in self._queue if request.retry_set is None)
+
+    def running_work(self) -> Iterator[EntryWork]:
+        """Yield the work of the requests that the processes have."""
+        calls = (call for process in self._processes for call in process.unanswered.values())
+        return (request.work for call in calls for request in call)
 
     def dispatch(self) -> None:
         """Send queued requests to the processes that have room, the least busy process first."""
@@ -122,8 +144,10 @@ class RewardRunner:
         self._cpu_seconds += (cpu_seconds / len(results) - self._cpu_seconds) / 16
         if (delay := results[0].retry_after) is not None:
             self.on_outage(results[0].error or "")
-            asyncio.get_running_loop().call_later(delay, self._requeue, call)
+            asyncio.get_running_loop().call_later(delay, self.requeue, call)
             return
+        for request in call:
+            request.work.seconds += seconds / len(call)
         if self.info.takes_many:
             self._adapt_call_size(len(call), seconds)
         if len(results) != sum(len(request.inputs) for request in call):
@@ -144,9 +168,11 @@ class RewardRunner:
         never fails a request: the cause may be external, or state that earlier calls have left behind.
         """
         suspects = [request for call in running for request in call]
-        self._requeue([request for call in queued for request in call])
+        self.requeue([request for call in queued for request in call])
         if timed_out and running:
             self._adapt_call_size(len(running[0]), self.spec.timeout)
+            for request in suspects:
+                request.work.seconds += self.spec.timeout / len(suspects)
         if len(suspects) == 1 and (timed_out or suspects[0].retry_set is not None):
             self._fail_or_split(suspects, failure)
             return
@@ -154,7 +180,7 @@ class RewardRunner:
         for place, request in enumerate(suspects):
             request.retry_set = halves[2 * place // len(suspects)]
             request.may_share_call = False
-        self._requeue(suspects)
+        self.requeue(suspects)
 
     def on_outage(self, outage: str) -> None:
         """Report that the reward is waiting for a service that is down."""
@@ -167,12 +193,17 @@ class RewardRunner:
             return
         for request in call:
             request.may_share_call = False
-        self._requeue(call)
+        self.requeue(call)
 
-    def _requeue(self, requests: Sequence[RewardRequest]) -> None:
-        """Put the requests back at the front of the queue."""
-        self._queue.extendleft(reversed(requests))
-        self.dispatch()
+    def _without_withdrawn(self, requests: Iterable[RewardRequest]) -> list[RewardRequest]:
+        """Answer the requests whose work has been withdrawn, and return the others."""
+        wanted = []
+        for request in requests:
+            if request.work.is_withdrawn:
+                request.on_results([_WITHDRAWN] * len(request.inputs))
+            else:
+                wanted.append(request)
+        return wanted
 
     def _take_call(self) -> RewardCall:
         """Take the requests for one call from the front of the queue."""

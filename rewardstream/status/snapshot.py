@@ -51,8 +51,7 @@ class Snapshot:
 async def take_snapshot(config: Config, broker: Broker) -> Snapshot:
     keys = broker.keys
     trainer = config.settings.trainer
-    seconds, micros = map(int, await broker.call("TIME"))
-    now = seconds * 1000 + micros // 1000
+    now = await broker.now()
     workers = await live_workers(broker)
     progress = await latest_progress(broker)
     fingerprints = as_dict(await broker.call("HGETALL", keys.fingerprints))

@@ -12,7 +12,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from infra.settings.load import load_config
-from infra.streams.keys import Keys
+from infra.streams.sharing_keys import SharingKeys as Keys
 from tests.support.files import read_jsonl, step_lines, write_project
 from tests.support.parts import ROOT, missing, program
 from tests.support.processes import Commands, free_port, wait_for
@@ -72,8 +72,10 @@ def test_the_manifests_fit_their_schemas_and_their_commands_parse(monkeypatch):
     assert config.settings.trainer is None
     scaled = by_kind["ScaledObject"]["spec"]
     assert scaled["scaleTargetRef"]["name"] == by_kind["Deployment"]["metadata"]["name"]
-    watched = {(trigger["metadata"]["stream"], trigger["metadata"]["consumerGroup"]) for trigger in scaled["triggers"]}
-    assert watched == set(Keys(config.run).scoring_groups(config.pools))
+    triggers, keys = [trigger["metadata"] for trigger in scaled["triggers"]], Keys(config.run)
+    [watched] = {(trigger["stream"], trigger["consumerGroup"]) for trigger in triggers if "stream" in trigger}
+    assert [watched] == keys.scoring_groups(config.pools)
+    assert [trigger["listName"] for trigger in triggers if "listName" in trigger] == [keys.queued(*watched)]
 
 
 def start_server(commands, command, variables):

@@ -53,7 +53,7 @@ async def test_samples_that_redis_has_lost_are_sent_again(any_server, run_name, 
         waiting, keys = asyncio.ensure_future(score("ab")), broker.keys
         await eventually(lambda: any_server.client.xlen(keys.trajectories))
         [(_, fields), _] = any_server.client.xrange(keys.trajectories)
-        any_server.client.delete(keys.trajectories, keys.submitted, keys.client(fields[b"reply"].decode()))
+        any_server.client.delete(keys.trajectories, keys.submitted, keys.client(f"{fields[b'reply'].decode()}:0"))
         assert [s.reward for s in await with_a_worker(broker, waiting)] == [1, 0]
         assert any_server.client.xlen(keys.trajectories) == 2
 

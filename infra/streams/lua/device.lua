@@ -3,6 +3,7 @@
 -- KEYS[1]  the stream of changes, on which every role waits
 -- KEYS[2]  the holders, each with the time at which its lease ends
 -- KEYS[3]  the state hash, whose field `turn` is the current owner
+-- KEYS[4]  the clock's scratch key
 -- ARGV[1]  the action:
 --            "set"    makes ARGV[2] the owner
 --            "join"   adds the holder, if ARGV[2] is the owner
@@ -14,9 +15,10 @@
 -- ARGV[4]  the length of a lease in ms
 --
 -- Returns the current owner, the number of holders, and the id of the last change.
+--include clock
+
 local action, owner, holder = ARGV[1], ARGV[2], ARGV[3]
-local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local now = clock(KEYS[4])
 redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
 
 if action == 'set' then

@@ -7,7 +7,6 @@
 -- ARGV[1]  the consumer group
 -- ARGV[2]  the prefix of clients' reply streams
 -- ARGV[3]  the lifetime of a reply stream in ms
--- ARGV[4]  the prefix of shadow pools' consumer groups
 -- then, for each entry:
 --   its id
 --   its number of parts, or 0 to acknowledge it whatever it publishes
@@ -22,6 +21,8 @@
 --
 -- Redis does not roll a script back, and checks only a script's first write against maxmemory. So all outputs are
 -- written before any acknowledgement: a full Redis then refuses the whole call, and nothing changes.
+--include replies trim
+
 local stream, parts_key, group = KEYS[1], KEYS[2], ARGV[1]
 local settled, to_acknowledge = {}, {}
 -- For each id: false if the entry is not pending, or else a string that has a "1" for each published part.
@@ -48,7 +49,7 @@ local function gather(key, hash, group_id, position, size, first, last)
   redis.call('XADD', key, '*', unpack(fields))
 end
 
-local at = 5
+local at = 4
 while at <= #ARGV do
   local id, parts, outputs = ARGV[at], tonumber(ARGV[at + 1]), tonumber(ARGV[at + 2])
   at = at + 3
@@ -104,32 +105,5 @@ if #to_acknowledge == 0 then
   return settled
 end
 redis.call('XACK', stream, group, unpack(to_acknowledge))
-
-local function is_before(a, b)
-  local a_ms, a_seq = a:match('(%d+)-(%d+)')
-  local b_ms, b_seq = b:match('(%d+)-(%d+)')
-  if a_ms == b_ms then
-    return tonumber(a_seq) < tonumber(b_seq)
-  end
-  return tonumber(a_ms) < tonumber(b_ms)
-end
-
--- A group needs its oldest pending entry, or else the last entry that it has read. Shadow pools are not waited for.
-local oldest_needed
-for _, flat in ipairs(redis.call('XINFO', 'GROUPS', stream)) do
-  local info = {}
-  for i = 1, #flat, 2 do
-    info[flat[i]] = flat[i + 1]
-  end
-  local needed = info['last-delivered-id']
-  if info['pending'] > 0 then
-    needed = redis.call('XPENDING', stream, info['name'], '-', '+', 1)[1][1]
-  end
-  local is_shadow = info['name']:sub(1, #ARGV[4]) == ARGV[4]
-  if not is_shadow and (not oldest_needed or is_before(needed, oldest_needed)) then
-    oldest_needed = needed
-  end
-end
--- "~" frees whole blocks only, which is cheap, and leaves the last few entries for people to look at.
-redis.call('XTRIM', stream, 'MINID', '~', oldest_needed or '0-0')
+trim(stream, to_acknowledge)
 return settled

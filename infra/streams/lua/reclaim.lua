@@ -18,6 +18,8 @@
 --   1 if an expired entry was left because it must run alone, and otherwise 0
 --
 -- Each entry is claimed by itself, because XAUTOCLAIM would count a delivery for entries that then do not run.
+--include replies
+
 local stream, group, consumer = KEYS[1], ARGV[1], ARGV[2]
 local most, shared_deliveries = tonumber(ARGV[4]), tonumber(ARGV[5])
 local held, holding = {}, #ARGV - 7
@@ -25,8 +27,28 @@ for i = 8, #ARGV do
   held[ARGV[i]] = true
 end
 
+-- The entries in the shares' queues (see sort.lua) look expired, but they wait for their turn.
+local expired = {}
+for _, flat in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
+  local info = as_table(flat)
+  local name = info['name']
+  if info['pending'] == 0 then
+    -- DELCONSUMER discards pending entries for good, so only consumers that hold nothing are deleted.
+    -- If such a consumer is alive, its next read creates it again.
+    if name ~= consumer and info['idle'] > tonumber(ARGV[6]) then
+      redis.call('XGROUP', 'DELCONSUMER', stream, group, name)
+    end
+  elseif name:sub(1, 6) ~= 'queue:' then
+    for _, pending in ipairs(redis.call('XPENDING', stream, group, 'IDLE', ARGV[3], '-', '+', most + holding, name)) do
+      expired[#expired + 1] = pending
+    end
+  end
+end
+table.sort(expired, function(a, b) return is_before(a[1], b[1]) end)
+
 local taken, deleted, solo_entry_waits = {}, {}, 0
-for _, pending in ipairs(redis.call('XPENDING', stream, group, 'IDLE', ARGV[3], '-', '+', most + holding)) do
+for place = 1, math.min(#expired, most + holding) do
+  local pending = expired[place]
   local id, deliveries = pending[1], pending[4]
   local alone = shared_deliveries >= 0 and deliveries >= shared_deliveries
   if held[id] then
@@ -50,18 +72,6 @@ for _, pending in ipairs(redis.call('XPENDING', stream, group, 'IDLE', ARGV[3], 
       redis.call('XACK', stream, group, id)
       redis.call('HDEL', KEYS[2], id)
     end
-  end
-end
-
--- DELCONSUMER discards pending entries for good, so only consumers that hold nothing are deleted.
--- If such a consumer is alive, its next read creates it again.
-for _, flat in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
-  local info = {}
-  for i = 1, #flat, 2 do
-    info[flat[i]] = flat[i + 1]
-  end
-  if info['name'] ~= consumer and info['pending'] == 0 and info['idle'] > tonumber(ARGV[6]) then
-    redis.call('XGROUP', 'DELCONSUMER', stream, group, info['name'])
   end
 end
 return {taken, deleted, solo_entry_waits}

@@ -1,0 +1,39 @@
+"""Takes back work that a reward worker holds and should not do.
+
+There are two reasons. A client may have cancelled its samples. Or the worker has taken too many entries, because
+earlier samples were much quicker, and its backlog would now make every other share wait.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from infra.streams.fair_consumer import FairConsumer
+from reward_workers.scorer import PoolScorer
+
+_CHECK_SECONDS = 0.25
+_SURPLUS_SECONDS = 0.4  # How long an entry may wait in a worker that holds too many.
+_NEGLIGIBLE_SECONDS = 0.05  # An entry is not returned once its rewards have spent more time on it than this.
+
+
+async def keep_withdrawing(consumer: FairConsumer, room: Callable[[int], int], scorer: PoolScorer) -> None:
+    """Drop the consumer's cancelled entries and return its surplus, until cancelled. `room` is the handler's."""
+    while True:
+        await asyncio.sleep(_CHECK_SECONDS)
+        await consumer.withdraw_cancelled()
+        if withdrawn := {entry_id: work for entry_id, work in consumer.work.items() if work.is_withdrawn}:
+            scorer.drop_withdrawn()
+            running = scorer.running_work()  # Such an entry counts as held until its call ends.
+            consumer.let_go([entry_id for entry_id, work in withdrawn.items() if work not in running])
+        if (surplus := -room(len(consumer.held))) > 0 and (ids := _not_begun(consumer, scorer)[-surplus:]):
+            await consumer.return_to_queues(ids)
+            scorer.drop_withdrawn()
+
+
+def _not_begun(consumer: FairConsumer, scorer: PoolScorer) -> list[bytes]:
+    """Return the ids of the entries that have waited too long and can be returned at no real cost, oldest first."""
+    only_queued = scorer.queued_work() - scorer.running_work()
+    return [
+        entry_id
+        for entry_id in consumer.waiting_since(_SURPLUS_SECONDS)
+        if (work := consumer.work[entry_id]) in only_queued and work.may_return and work.seconds < _NEGLIGIBLE_SECONDS
+    ]
