@@ -48,7 +48,7 @@ class AgentWorker:
         for warning in thought_warnings(ReplyReader(self._encoder.template), config.rollout.max_new_tokens):
             log.warning("%s", warning)
         self._runner = RolloutRunner(config, broker, self._encoder, search, self._outages.note)
-        self._publications = Publications(config, broker)
+        self._publications = Publications(config, broker, self._outages.note)
         self._large_values = LargeValueReader(broker)
         self._rollout_slots = asyncio.Semaphore(config.rollout.concurrency)
         self._evaluation_prompts_left = 0
@@ -60,6 +60,7 @@ class AgentWorker:
 
     async def start(self) -> None:
         """Import and start the backend that `rollout.backend` names."""
+        await self._publications.check()
         backend_class: type[Backend] = await run_blocking(usercode.load, self._config.rollout.traits.implementation)
         context = BackendContext(self._config, self._broker, self._encoder, self._publications, self._outages.note)
         self._backend = await backend_class.start(context)

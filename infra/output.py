@@ -5,7 +5,7 @@ import mmap
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from infra.errors import ReportedError, RunError
@@ -41,6 +41,8 @@ class OutputFolder:
         self.lock = root / "trainer.lock"
         self.owner_id = root / "trainer.token"
         """The file with the owner id of the trainer that may write to this folder."""
+        self.weights_namespace = root / "weights.token"
+        """The file that names the run's folder at `trainer.weights_url`. It stays when the `results` are deleted."""
         self.redis = root / "redis"
 
     def results(self) -> list[Path]:
@@ -107,21 +109,24 @@ def atomically(target: Path, *, durable: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def explaining_a_full_disk(output: OutputFolder) -> Iterator[None]:
-    """Turn an error that a full disk caused into a RunError with advice, and remove the drafts to free their space.
-
-    The error is recognised by its text, because safetensors raises an error type of its own that has no errno.
-    """
+    """Turn an error that a full disk caused into a RunError with advice, and remove the drafts to free their space."""
     try:
         yield
     except ReportedError:
         raise
     except Exception as error:
-        if not (cause := next((text for text in map(os.strerror, _DISK_FULL_ERRORS) if text in str(error)), None)):
+        if not (cause := full_disk_cause(error)):
             raise
         for draft in (*output.root.glob(".*.draft"), *output.root.glob("*/.*.draft")):
-            remove(draft)
+            with suppress(OSError):  # A background thread may still be writing there.
+                remove(draft)
         advice = "Nothing is lost: free some space, and the same command resumes the run"
         raise RunError(f"cannot write to {output.root}: {cause}. {advice}") from error
+
+
+def full_disk_cause(error: Exception) -> str | None:
+    """Return the system's words for a full disk, if that is the error. safetensors' own errors have no errno."""
+    return next((text for text in map(os.strerror, _DISK_FULL_ERRORS) if text in str(error)), None)
 
 
 def start_draft(target: Path) -> Path:
@@ -135,13 +140,18 @@ def start_draft(target: Path) -> Path:
 def commit(draft: Path, target: Path, *, durable: bool = True) -> None:
     """Rename a draft to `target`. With `durable`, the target is on the disk when this returns."""
     if durable:
-        for path in (*draft.rglob("*"), draft):
-            _sync(path)
+        sync_all(draft)
     if target.is_dir():
         remove(target)
     draft.replace(target)
     if durable:
         _sync(target.parent)
+
+
+def sync_all(path: Path) -> None:
+    """Wait until a file, or a folder with all that is in it, is on the disk."""
+    for each in (*path.rglob("*"), path):
+        _sync(each)
 
 
 def _sync(path: Path) -> None:

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _MODEL_THREAD = ThreadPoolExecutor(1, thread_name_prefix="model")
+BACKGROUND_THREADS = ThreadPoolExecutor(16, thread_name_prefix="background")
+"""The threads for slow reading and writing. Unlike asyncio's own threads, they do not hold up the end of a command."""
 
 
 class StopSignal(asyncio.Event):
@@ -63,3 +65,8 @@ async def _run_until(condition: str, awaitables: Iterable[Awaitable[Any]]) -> No
 async def run_blocking(function: Callable[..., T], *args: Any) -> T:
     """Run slow, blocking work on the process's one model thread, so that the event loop goes on renewing leases."""
     return await asyncio.get_running_loop().run_in_executor(_MODEL_THREAD, function, *args)
+
+
+async def run_in_background(function: Callable[..., T], *args: Any) -> T:
+    """Run slow reading or writing on a thread of its own, beside whatever the model thread does."""
+    return await asyncio.get_running_loop().run_in_executor(BACKGROUND_THREADS, function, *args)

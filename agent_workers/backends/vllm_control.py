@@ -168,4 +168,4 @@ def _advice_on(status: int, route: str) -> str:
 
 
 def _advice_on_loading(folder: Path) -> str:
-    return f"It must see {folder} under that path, and serve the run's model"
+    return f"It must see {folder} under that path (see docs/weights.md), and serve the run's model"

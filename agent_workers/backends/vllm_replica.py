@@ -9,8 +9,10 @@ is loaded once.
 import asyncio
 import json
 import logging
+import socket
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from agent_workers.backends import vllm_control
 from agent_workers.backends.vllm_control import COMPLETIONS, LOAD_SECONDS, ReplicaUnavailable, VllmControl
@@ -25,6 +27,7 @@ from infra.serving.responses import HttpResponse
 from infra.serving.retries import ResponseKind, classify
 from infra.serving.transport import HttpRequest, Transport
 from infra.serving.waits import WaitTracker
+from infra.settings.config import Config
 from infra.settings.schema import RolloutSettings
 from infra.tasks import race
 from infra.weights.probe import Probe, ProbeReading
@@ -59,8 +62,8 @@ class PolicyReplica:
         self._waits = WaitTracker.for_outages(context.on_outage)
         self._control_transport = Transport(self._rollout.api_key_env, None, self._waits)
         self._control = VllmControl(replica, self._control_transport)
-        self._lock_key = self._broker.keys.replica(replica.url)
-        self._reading_key = self._broker.keys.reading(replica.url)
+        name = _replica_name(replica.url, context.config)
+        self._lock_key, self._reading_key = self._broker.keys.replica(name), self._broker.keys.reading(name)
 
         self._next_check: asyncio.Future[ServedPolicy | None] | None = None
         self._check_wanted = asyncio.Event()
@@ -235,6 +238,15 @@ class PolicyReplica:
             self._served = ServedPolicy(progress.policy_version, name, models.context)
             self._served_publication_id = progress.weights
         return self._served._replace(policy_version=progress.policy_version)
+
+
+def _replica_name(url: str, config: Config) -> str:
+    """Return the name by which all agent workers know a replica.
+
+    With `trainer.weights_url`, each machine usually has a replica of its own, under the same URL on loopback.
+    """
+    is_local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
+    return f"{url} on {socket.gethostname()}" if is_local and config.trainer.weights_url else url
 
 
 def _reshapes_the_distribution(rollout: RolloutSettings) -> bool:

@@ -50,5 +50,6 @@ def _shared_settings(config: Config) -> dict[str, Any]:
     return fixed_settings(config) | {
         "scoring.mode": mode,
         "rollout.backend": config.rollout.backend,
+        "trainer.weights_url": "given" if config.trainer.weights_url else "missing",
         "data.eval": "given" if has_eval else "missing",
     }

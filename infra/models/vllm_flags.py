@@ -12,6 +12,8 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # `--max-lora-rank` takes onl
 def model_flags(model: Pretrained, rollout: RolloutSettings, lora: LoraSettings | None) -> list[str]:
     """Return the flags for a server of `model.base`. A starting adapter arrives with the first publication."""
     flags = ["--language-model-only"] if has_towers(model.config) else []
+    if rollout.dtype:
+        flags += ["--dtype", rollout.dtype]
     if rollout.max_length or longrope_boundary(model.config):
         flags += ["--max-model-len", str(rollout.max_length or context_length(model.config, rollout))]
     if lora and publishes_adapter(model, rollout, lora):

@@ -25,7 +25,7 @@ class PathResolver:
     def resolve_config(self, values: dict[str, Any]) -> None:
         """Resolve the paths in every section but `agents`, which may come from a file in another folder."""
         data, scoring, trainer = (_section(values, name) for name in ("data", "scoring", "trainer"))
-        for section, key in ((values, "output"), (data, "train"), (data, "eval")):
+        for section, key in ((values, "output"), (data, "train"), (data, "eval"), (trainer, "weights_cache")):
             if key in section:
                 section[key] = self.path(section[key])
         self._resolve_model(values.get("model"), "name")

@@ -24,6 +24,7 @@ from infra.settings.builtin_rewards import reward_traits
 
 ENV_PREFIX = "REWARDSTREAM_"
 RESERVED_REWARD_NAMES = frozenset({"mean", "failed"})
+_STORE_URL = re.compile(r"(file://)?/|(?!file:)[a-z][a-z0-9+.-]*://[^/?]", re.IGNORECASE)
 
 
 def _not_boolean(value: Any) -> Any:
@@ -207,6 +208,7 @@ class RolloutSettings(Section):
 
     devices: Devices = []
     backend: BackendName = "transformers"
+    dtype: Literal["bfloat16", "float32"] | None = None
     urls: Urls = []
     api_key_env: Text | None = None
     replicas: Integer = Field(default=1, ge=1)
@@ -419,6 +421,8 @@ class TrainerSettings(Section):
     pass_mark: Number = 1.0
     checkpoint_every: Integer = Field(default=50, ge=1)
     keep_checkpoints: Integer = Field(default=3, ge=1)
+    weights_url: SecretStr | None = None
+    weights_cache: AbsolutePath | None = None
     archive: bool = True
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
 
@@ -452,6 +456,13 @@ class TrainerSettings(Section):
                 f"{self.max_staleness}. Raise `max_staleness`, such as to {16 * self.steps_ahead}"
             )
         return self
+
+    @field_validator("weights_url")
+    @classmethod
+    def _check_weights_url(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None and not _STORE_URL.match(url.get_secret_value().strip()):
+            raise ValueError("expected a URL such as s3://bucket/run, or an absolute path such as file:///mnt/weights")
+        return url
 
     @model_validator(mode="after")
     def _check_reference(self) -> "TrainerSettings":

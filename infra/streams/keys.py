@@ -37,6 +37,8 @@ class Keys:
         self.holders = self._prefix + "holders"
         self.waiting = self._prefix + "waiting"
         self.agents_waiting = self._prefix + "waiting:agents"
+        self.trainer_waiting = self._prefix + "waiting:trainer"
+        self.full_set_wanted = self._prefix + "weights:wanted"
         self.cache = self._prefix + "cache"
         self.cache_order = self._prefix + "cache:order"
 

@@ -1,40 +1,28 @@
-"""The interface between the trainer, which publishes weights, and the agent workers, which load them.
+"""The weight store: the place where the trainer puts weights, and from which the agent workers load them.
 
-A *publication* is one set of weights: a folder of files with a unique id. The trainer writes it to a weight store, and
-then announces its id in Redis. To move weights in another way, implement `WeightStore` in a new file beside this one,
-and return it from `open_weight_store`.
+A *publication* is one set of weights: a folder of files with a unique id. The trainer writes it to the weight store,
+and then announces its id in Redis. The store is in the output folder (`shared_folder.py`), unless
+`trainer.weights_url` names another place (`remote/`).
 """
 
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
 
 from infra.output import OutputFolder
+from infra.settings.schema import TrainerSettings
+from infra.weights.remote.bucket import Bucket
+from infra.weights.remote.cache import open_cache
+from infra.weights.remote.outages import check_bucket
 from infra.weights.shared_folder import SharedFolderStore
 
 
-class WeightStore(Protocol):
-    """A place where publications are kept. Every method may block."""
-
-    def writing(self, publication_id: str) -> AbstractContextManager[Path]:
-        """Yields an empty local folder to fill. Readers see all its files once the block has ended, and none before."""
-
-    def reading(self, publication_id: str) -> AbstractContextManager[Path]:
-        """Yields a local folder with the publication's files, which stay there until the block ends.
-
-        Raises FileNotFoundError if the store does not have the publication.
-        """
-
-    def remove_old(self, current_id: str) -> None:
-        """Remove the publications that no worker needs any more. A worker that comes too late takes the newest."""
-
-    def clear(self) -> None:
-        """Remove all publications, at the end of the run."""
-
-    def location(self, publication_id: str) -> str:
-        """Returns the publication's path or URL, for error messages."""
-
-
-def open_weight_store(output: Path) -> WeightStore:
-    """Returns the store of the run whose output folder is `output`."""
+def open_weight_store(output: Path) -> SharedFolderStore:
+    """Returns the store within a run's output folder."""
     return SharedFolderStore(OutputFolder(output).weights)
+
+
+async def check_weight_store(settings: TrainerSettings, *, for_writing: bool) -> str | None:
+    """Raises InputError for a mistake in `weights_url` or `weights_cache`. Returns the reason if the store is down."""
+    if not settings.weights_url:
+        return None
+    open_cache(settings.weights_cache)
+    return await check_bucket(Bucket(settings.weights_url.get_secret_value()), for_writing=for_writing)

@@ -10,11 +10,19 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from infra.models.adapters import PEFT_PREFIX, inject_adapter
+from infra.models.loading import compute_dtype
 from infra.models.parts import text_only_name, text_parameters
 from infra.models.pretrained import ADAPTER_CONFIG
+from infra.settings.schema import RolloutSettings
 
 FILE_NAME = "model.safetensors"
 _ADAPTER_FILE = "adapter_model.safetensors"
+_DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+
+
+def published_dtype(rollout: RolloutSettings, device: torch.device) -> torch.dtype:
+    """Return the type that `rollout.dtype` names. Its default is the type in which `device` computes."""
+    return _DTYPES[rollout.dtype] if rollout.dtype else compute_dtype(device)
 
 
 def save_weights(tensors: dict[str, torch.Tensor], folder: Path) -> None:

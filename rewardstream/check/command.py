@@ -11,6 +11,8 @@ from infra.settings.config import Config
 from infra.settings.schema import RedisSettings, RewardSettings
 from infra.tasks import race, run_blocking
 from infra.terminal import printable
+from infra.weights.remote.address import StoreAddress
+from infra.weights.store import check_weight_store
 from producers.clients.submit import Submitter
 from rewardstream.check.rehearsal import check_policy_servers, describe_replies, dry_run_agents, made_up_tokens
 from rewardstream.check.sources import describe_sources
@@ -39,6 +41,10 @@ async def _check(config: Config, *, debug: bool) -> int:
     if config.redis.url:
         async with connected(config, None, show) as (broker, _):
             print(f"redis: {broker.address} answers")
+    if config.settings.trainer and (url := config.trainer.weights_url):
+        if outage := await check_weight_store(config.trainer, for_writing=True):
+            raise RunError(f"trainer.weights_url: {outage}")
+        print(printable(f"weights: {StoreAddress.parse(url.get_secret_value())} can be written and read"))
     rows = await _rows_to_try(config)
     if config.settings.model:
         await run_blocking(describe_replies, config)

@@ -94,7 +94,7 @@ async def _answer(config: Config, step: int, broker: Broker, supervisor: Supervi
 
 
 def _isolated_config(config: Config, output: Path) -> Config:
-    """Return a config that shares no Redis, output folder or policy server with the run.
+    """Return a config that shares no Redis, output folder, weight store or policy server with the run.
 
     It generates with transformers, because the run's vLLM servers hold the run's current weights.
     """
@@ -104,6 +104,7 @@ def _isolated_config(config: Config, output: Path) -> Config:
         redis=RedisSettings(),
         data=config.data.model_copy(update={"train": config.data.eval}),
         rollout=config.rollout.model_copy(update={"backend": "transformers", "urls": [], "workers": 1}),
+        trainer=config.trainer.model_copy(update={"weights_url": None}),
         scoring=config.scoring.model_copy(update={"mode": "stream"}),
     )
 

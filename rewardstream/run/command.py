@@ -11,6 +11,7 @@ from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.streams.consumer import release_all
 from infra.tasks import StopSignal, gather_or_cancel, race
+from infra.weights.store import check_weight_store
 from rewardstream.launcher.console import show
 from rewardstream.launcher.cores import share_cores, thread_environment, usable_cores
 from rewardstream.launcher.handover import CommandConfig, child_command
@@ -32,6 +33,8 @@ async def run_locally(command: CommandConfig, stop: StopSignal, *, fresh: bool) 
     check_installed(config)
     output = OutputFolder(config.output)
     check_is_ours(output)
+    if outage := await check_weight_store(config.trainer, for_writing=True):
+        show(f"The run will wait, because {outage}.")
     async with connected(config, output.redis, show) as (broker, redis_supervisor), Supervisor(show) as supervisor:
         if not config.redis.url:
             # This process has locked the embedded Redis's folder, so every lease there belongs to a dead process.

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from infra.models.loading import best_device, compute_dtype
 from infra.settings.schema import RolloutSettings
 from infra.weights.probe import Probe, distance
 from trainer.batches.samples import TrainingSample
 from trainer.engine.forward.pack import evaluate_samples
 from trainer.engine.forward.policy import Policy
+from trainer.engine.lora import temporary_values
 from trainer.engine.settings import EngineSettings
 
 _PASSAGES = (
@@ -38,6 +40,9 @@ class Prober:
         """The policy must still have its untrained weights."""
         texts = _PASSAGES if settings.rollout.traits.uses_servers else ()
         self._policy, self._passages = policy, [tokenizer(text)["input_ids"][:_PASSAGE_TOKENS] for text in texts]
+        # Small steps vanish when they are published in bf16. A trainer that computes in fp32 must round too, or a
+        # server would seem to have missed them.
+        self._rounds = settings.rollout.dtype == "bfloat16" and compute_dtype(best_device()) == torch.float32
         self._history = {0: self._log_probs()}
         self._noise = 0.0
 
@@ -67,5 +72,7 @@ class Prober:
     def _log_probs(self) -> list[float]:
         samples = [TrainingSample.made_up(ids[:1], ids[1:]) for ids in self._passages]
         packs = self._policy.packs([[sample] for sample in samples])
-        found = evaluate_samples(lambda pack: self._policy.evaluate(pack, RolloutSettings()), packs)
+        rounded = [p for p in self._policy.model.parameters() if p.requires_grad and self._rounds and samples]
+        with temporary_values(rounded, [parameter.detach().bfloat16() for parameter in rounded]):
+            found = evaluate_samples(lambda pack: self._policy.evaluate(pack, RolloutSettings()), packs)
         return [value for sample in samples for value in found[sample].tolist()]
