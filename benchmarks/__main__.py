@@ -21,6 +21,7 @@ USUAL = (
     "trainer_step",
     "trees",
     "memory",
+    "large_rows",
 )
 NAMES = (*USUAL, "gpu")
 

@@ -3,22 +3,27 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from infra.coordination.agreement import check_agreement, check_data
 from infra.coordination.progress import follow_progress
 from infra.errors import InputError
 from infra.messages.codec import encode
-from infra.messages.types import Progress, Prompt, SampleMeta
+from infra.messages.large_values import take_out
+from infra.messages.types import Progress, Prompt, Row, SampleMeta
 from infra.settings.agents import agent_of
 from infra.settings.config import Config
 from infra.streams.broker import Broker, as_script_args
+from infra.streams.large_store import field_of
 from producers.data.unrewarded import UnrewardedRows
 from producers.sources import check_names, digest_of, order_of, read_sources
 
 log = logging.getLogger(__name__)
 
 _PROMPTS_PER_CALL = 256
+_BYTES_PER_CALL = 2**20
 
 
 class Producer:
@@ -115,7 +120,22 @@ async def _append(
         start = int(position.removeprefix(prefix)) if position and position.startswith(prefix) else 0
         if not (unsent := numbers[bisect_left(numbers, start) :][:_PROMPTS_PER_CALL]):
             return
-        entries = [argument for number in unsent for argument in as_script_args(encode(prompt(number)))]
-        args = [field, position, f"{prefix}{unsent[-1] + 1}", 0, *entries]
-        if await broker.script("append", [keys.prompts, keys.state], args) < 0:
+        entries: list[Any] = []
+        size = 0
+        for number in unsent:
+            entries += (arguments := _script_arguments(prompt(number)))
+            size += sum(len(argument) for argument in arguments if isinstance(argument, bytes))
+            if size >= _BYTES_PER_CALL:
+                break
+        args = [field, position, f"{prefix}{number + 1}", 0, *entries]
+        if await broker.script("append", [keys.prompts, keys.state, keys.large_values], args) < 0:
             return  # Redis has lost the run. The trainer will set it up again, and publish new progress.
+
+
+def _script_arguments(prompt: Prompt) -> list[Any]:
+    """Return one prompt as `append.lua` takes it: its entry, and then the large values that were taken out of it."""
+    row, values = take_out(prompt.row.fields())
+    if values is None:
+        return [*as_script_args(encode(prompt)), "", ""]
+    meta = replace(prompt.meta, large=values.digest)
+    return [*as_script_args(encode(Prompt(meta=meta, row=Row(**row)))), field_of(meta), values.packed]

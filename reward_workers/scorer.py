@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from infra.settings.config import Config
 from infra.settings.pools import Pool
 from infra.settings.schema import RewardSettings
 from infra.streams.broker import Broker
+from infra.streams.large_store import GONE, LargeValueReader
 from infra.streams.shares import EntryWork
 from infra.tasks import gather_all, race
 from reward_workers.cache import ResultCache, cache_key
@@ -47,7 +48,7 @@ class PendingSample:
 
     trajectory: Trajectory
     on_score: Callable[[ScoreMessage], None]
-    large_values: LargeValues | None = None
+    large_values: LargeValues | None = field(default=None, init=False)
     """What the placeholders in the sample stand for. Only the rewards' processes put the values back."""
     work: EntryWork = field(default_factory=EntryWork)
     """The work on the entry that the sample is from. If it is withdrawn, `on_score` is not called."""
@@ -100,6 +101,7 @@ class PoolScorer:
         inline: bool,
     ) -> None:
         self._pool = pool
+        self._large_values = LargeValueReader(broker)
         self._cache = ResultCache(broker, config.scoring.cache_size)
         self.choice = RewardChoice(config, pool)
         self._weights = {name: reward.weight for name, reward in pool.rewards.items()}
@@ -202,11 +204,30 @@ class PoolScorer:
         There must be at least one sample, and each must want one of the pool's rewards. Pass a sample that no reward
         needs in its group as a group of one.
         """
+        if not (groups := await self._with_large_values(groups)):
+            return
         progress = _ScoringProgress(unscored=sum(map(len, groups)))
         for name, runner in self._rewards.items():
             await self._request_results(progress, name, runner, groups)
         await progress.all_scored.wait()
         await self._cache.put(progress.to_cache)
+
+    async def _with_large_values(self, groups: Sequence[Sequence[PendingSample]]) -> Sequence[Sequence[PendingSample]]:
+        """Give the samples their rows' large values. Return the groups without the samples whose values are gone.
+
+        The trainer deletes a group's values when it is done with the group. So such a sample is a duplicate, or this
+        is a shadow pool that has fallen behind, and nobody uses the sample's score.
+        """
+        if not (referring := [pending for group in groups for pending in group if pending.trajectory.meta.large]):
+            return groups
+        found = await self._large_values.read(pending.trajectory.meta for pending in referring)
+        for pending in referring:
+            pending.large_values = found.get(pending.trajectory.meta.large)
+            if not pending.large_values:
+                failure = self.failed_score(pending.trajectory.meta, GONE)
+                pending.on_score(replace(failure, status="skipped") if self._pool.shadow else failure)
+        whole = ([each for each in group if each.large_values or not each.trajectory.meta.large] for group in groups)
+        return [group for group in whole if group]
 
     async def _request_results(
         self, progress: _ScoringProgress, name: str, runner: RewardRunner, groups: Sequence[Sequence[PendingSample]]

@@ -15,9 +15,10 @@ from infra.streams.broker import Broker
 from producers.clients.submit import Submitter
 from rewardstream import Sample
 from tests.chaos.ledger import Ledger
+from tests.chaos.rewards import large_values
 from tests.chaos.servers import ReplicatedRedis
 from tests.support.endpoint import Endpoint
-from tests.support.files import write_jsonl, write_project
+from tests.support.files import read_jsonl, write_jsonl, write_project
 from tests.support.parts import program
 from tests.support.processes import Commands, wait_for
 
@@ -142,9 +143,9 @@ class Deployment(contextlib.ExitStack):
         for name in ("rewards.py", "agent_program.py"):
             shutil.copy(Path(__file__).with_name(name), self.folder)
         rows = ({"prompt": f"{n}?", "row": n, "data_source": "judged" if n % 2 else "plain"} for n in range(12_000))
-        write_jsonl(
-            self.folder / "train.jsonl", (row | {"agent_name": AGENTS[row["row"] % len(AGENTS)]} for row in rows)
-        )
+        rows = (row | {"agent_name": AGENTS[row["row"] % len(AGENTS)]} for row in rows)
+        for name, own in {"train.jsonl": rows, "eval.jsonl": read_jsonl(self.folder / "eval.jsonl")}.items():
+            write_jsonl(self.folder / name, (row | large_values(row["row"]) for row in own))
 
     def _small_disk(self):
         """Mount a file system of 8 MB without privileges. Return its path, which leads through the mounting process."""

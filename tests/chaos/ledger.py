@@ -5,7 +5,8 @@ import time
 from collections import defaultdict
 from itertools import groupby, pairwise
 
-from tests.chaos.rewards import mark, verdict
+from producers.data.samples import read_archive
+from tests.chaos.rewards import check_large_values, mark, verdict
 from tests.support.endpoint import says
 from tests.support.files import read_jsonl, step_lines
 
@@ -76,6 +77,8 @@ class Ledger:
             assert line["staleness/max"] <= max_staleness
         assert sorted(used) == list(range(len(used))), "a prompt was left out, or was trained on twice"
         assert used != sorted(used) and len(used) > steps * groups, "no prompt was overtaken, or none was replaced"
-        for path in (*folder.glob("out/archive/*"), *folder.glob("out/evaluations/*")):
+        for path in (*folder.glob("out/archive/*.jsonl"), *folder.glob("out/evaluations/*.jsonl")):
+            for _, sample in read_archive(path):
+                check_large_values(sample)
             for _, group in groupby(read_jsonl(path), lambda row: row["group"]):
                 self.check_group(list(group))

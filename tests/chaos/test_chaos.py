@@ -38,6 +38,7 @@ def test_no_fault_loses_a_sample_counts_one_twice_or_hangs_the_run(tmp_path, tin
         assert deployment.ledger.checked == deployment.sent
         assert deployment.servers.master.client.xlen("rs:{tiny}:dead") == 0
         steps = deployment.finish()
+        assert deployment.servers.master.client.hkeys("rs:{tiny}:large") == [], "large values were left in Redis"
 
     ledger = deployment.ledger
     ledger.check_replies(deployment.servers.losses)
