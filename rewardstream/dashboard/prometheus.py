@@ -1,7 +1,7 @@
-"""Formats a run's status and latest metrics for Prometheus."""
+"""Formats the runs' status and latest metrics for Prometheus."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -18,39 +18,48 @@ _STAGE_GAUGES = {
 }
 
 
-class _RunCollector:
-    """A Prometheus collector with the gauges of one run."""
+class RunGauges(NamedTuple):
+    """What is reported of one run."""
 
-    def __init__(self, status: Mapping[str, Any], latest: Mapping[str, Any]) -> None:
-        self._status = status
-        self._latest = latest
+    name: str
+    status: Mapping[str, Any]
+    latest: Mapping[str, Any]
+    """The latest value of each key of `metrics.jsonl`."""
+
+
+class _RunsCollector:
+    """A Prometheus collector with the gauges of some runs."""
+
+    def __init__(self, runs: Sequence[RunGauges]) -> None:
+        self._runs = runs
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        status = self._status
-        run = status["run"]
         for key, meaning in _STAGE_GAUGES.items():
             family = GaugeMetricFamily(f"rewardstream_stage_{key}", meaning, labels=["run", "stage", "pool"])
-            for stage in (stage for stage in status["stages"] if stage[key] is not None):
-                value = len(stage[key]) if isinstance(stage[key], list) else stage[key]
-                family.add_metric([run, stage["name"], stage["pool"]], value)
+            for run in self._runs:
+                for stage in (stage for stage in run.status["stages"] if stage[key] is not None):
+                    value = len(stage[key]) if isinstance(stage[key], list) else stage[key]
+                    family.add_metric([run.name, stage["name"], stage["pool"]], value)
             yield family
-        for key, meaning, value in (
-            ("up", "Whether the run's Redis answers.", bool(status["stages"])),
-            ("step", "Steps that have been trained.", self._latest.get("step", 0)),
-            ("dead", "Dead entries.", status.get("dead", 0)),
+        for key, meaning, values in (
+            ("up", "Whether the run's Redis answers.", [bool(run.status["stages"]) for run in self._runs]),
+            ("step", "Steps that have been trained.", [run.latest.get("step", 0) for run in self._runs]),
+            ("dead", "Dead entries.", [run.status.get("dead", 0) for run in self._runs]),
         ):
             family = GaugeMetricFamily(f"rewardstream_{key}", meaning, labels=["run"])
-            family.add_metric([run], value)
+            for run, value in zip(self._runs, values, strict=True):
+                family.add_metric([run.name], value)
             yield family
         family = GaugeMetricFamily("rewardstream_metric", "The latest value in metrics.jsonl.", labels=["run", "key"])
-        for key, value in self._latest.items():
-            if key != "step" and value is not None:
-                family.add_metric([run, key.encode(errors="replace").decode()], value)
+        for run in self._runs:
+            for key, value in run.latest.items():
+                if key != "step" and value is not None:
+                    family.add_metric([run.name, key.encode(errors="replace").decode()], value)
         yield family
 
 
-def exposition(status: Mapping[str, Any], latest: Mapping[str, Any]) -> bytes:
-    """Return the body of `/metrics`. `latest` has the latest value of each key of `metrics.jsonl`."""
+def exposition(runs: Sequence[RunGauges]) -> bytes:
+    """Return the body of `/metrics`."""
     registry = CollectorRegistry()
-    registry.register(_RunCollector(status, latest))
+    registry.register(_RunsCollector(runs))
     return generate_latest(registry)

@@ -16,7 +16,6 @@ from infra.messages.values import unpack
 from infra.settings.load import load_config
 from producers.data.samples import read_archive, read_samples
 from rewardstream import Sample
-from rewardstream.dashboard.results import RunResults
 from tests.support.files import read_jsonl, step_lines
 from tests.support.parts import ROOT
 from tests.support.run import InProcessRun
@@ -52,14 +51,12 @@ def test_stored_stream_entries_decode():
     assert decode(Progress, entries["progress"]) == progress
 
 
-def test_a_stored_archive_and_its_failures_can_be_read():
+def test_a_stored_archive_can_be_read():
     rows = read_jsonl(path := STORED / "out/archive/000001.jsonl")
     assert [
         (origin["id"], origin["before"], sample.response, sample.extra) for origin, sample in read_archive(path)
     ] == [(row["id"], row["score"]["reward"], row["response"], row["extra"]) for row in rows]
     assert [row_id for row_id, _ in read_samples(path)] == [f"train-{n}.{i}" for n in range(2) for i in range(4)]
-    [failure] = RunResults(STORED / "out").failures()
-    assert (failure["error"], failure["count"]) == ("letters: returned nan, which is not a finite number", 4)
 
 
 @pytest.mark.slow

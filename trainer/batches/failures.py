@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from infra.errors import RunError
 from trainer.batches.groups import Group, has_token_values
 
 log = logging.getLogger(__name__)
@@ -13,6 +14,14 @@ _ADVICE = (
     "After the fix, the same command scores these rollouts again, replaces those that an agent failed, and goes on. "
     "They keep the rows that they were made from, so a fault in the data needs --fresh."
 )
+
+
+class TooManyFailures(RunError):
+    """The error for a batch with too many failed samples. The batch stays in Redis, and a resume scores it again."""
+
+    def __init__(self, reason: str, kind: str, step: int, groups: Sequence[Group]) -> None:
+        super().__init__(reason)
+        self.kind, self.step, self.groups = kind, step, groups
 
 
 class FailureCheck:

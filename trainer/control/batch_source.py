@@ -7,11 +7,11 @@ from collections.abc import Coroutine, Iterable, Sequence
 from itertools import takewhile
 from typing import Any, TypeVar
 
-from infra.errors import RunError
 from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.tasks import StopSignal, race
 from trainer.batches.failures import FailureCheck
+from trainer.batches.failures import TooManyFailures as TooManyFailures
 from trainer.batches.groups import Batch, Group
 from trainer.batches.join import GroupKey
 from trainer.batches.position import Admission
@@ -30,10 +30,6 @@ T = TypeVar("T")
 
 class StopRequested(Exception):
     """The exception that ends the loop when the trainer is asked to stop while it waits for groups."""
-
-
-class TooManyFailures(RunError):
-    """The error for a batch with too many failed samples. The batch stays in Redis, and a resume scores it again."""
 
 
 class BatchSource:
@@ -61,7 +57,7 @@ class BatchSource:
     async def take(self) -> Batch:
         """Waits until `choose_batch` is ready, and returns its groups as the next step's batch."""
         batch = await self._unless_stopped(self._next_batch())
-        await self._check_for_failures(f"step {batch.step}", batch.groups, is_typical=self._failures_are_typical())
+        await self._check_for_failures("train", batch.step, batch.groups, is_typical=self._failures_are_typical())
         await self._record_data_digest()
         return batch
 
@@ -76,7 +72,7 @@ class BatchSource:
         [first] = await self._unless_stopped(self._wait_for([("eval", step, 0)]))
         keys = [("eval", step, number) for number in range(first[0].trajectory.meta.total)]
         groups = await self._unless_stopped(self._wait_for(keys))
-        await self._check_for_failures(f"the evaluation at step {step}", groups)
+        await self._check_for_failures("eval", step, groups)
         return groups
 
     async def acknowledge(self, groups: Sequence[Group]) -> None:
@@ -157,13 +153,14 @@ class BatchSource:
             raise StopRequested
         return task.result()
 
-    async def _check_for_failures(self, batch_name: str, groups: Sequence[Group], is_typical: bool = True) -> None:
+    async def _check_for_failures(self, kind: str, step: int, groups: Sequence[Group], is_typical: bool = True) -> None:
         await self._lease.confirm()
+        batch_name = f"step {step}" if kind == "train" else f"the evaluation at step {step}"
         reason = self._failures.reason_to_stop(batch_name, groups, is_typical)
         if (reason is not None) != self._state.record.rescore:
             self._state.update_record(rescore=reason is not None)
         if reason is not None:
-            raise TooManyFailures(reason)
+            raise TooManyFailures(reason, kind, step, groups)
 
     async def _record_data_digest(self) -> None:
         """Copy the digest of the prompts from Redis to the run record, so that a resume on other data is refused."""

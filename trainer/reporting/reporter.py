@@ -9,6 +9,7 @@ from infra.output import OutputFolder, batch_stem
 from infra.settings.config import Config
 from infra.streams.meter import WorkTotals
 from infra.tasks import run_blocking
+from trainer.batches.failures import TooManyFailures
 from trainer.batches.groups import Batch, Group
 from trainer.reporting.archive import write_archive, write_failures
 from trainer.reporting.metrics import Metrics, describe, eval_metrics
@@ -55,21 +56,28 @@ class Reporter:
             path = self._output.archive / f"{stem}.jsonl"
             await run_blocking(self._write_tokens, stem, batch.groups)
             await run_blocking(write_archive, path, batch.step, batch.groups, batch.dropped)
-        await run_blocking(write_failures, self._output.failures / f"{stem}.jsonl", batch.groups)
+        await run_blocking(self._write_failures, "train", batch.step, batch.groups, self._config.trainer.archive)
 
     async def write_evaluation(self, step: int, groups: Sequence[Group]) -> None:
         stem = batch_stem("eval", step)
         if self._config.trainer.archive:
             await run_blocking(self._write_tokens, stem, groups)
         await run_blocking(write_archive, self._output.evaluation(step), step, groups)
-        await run_blocking(write_failures, self._output.failures / f"{stem}.jsonl", groups)
+        await run_blocking(self._write_failures, "eval", step, groups, True)
         await self.write_metrics(await run_blocking(eval_metrics, step, groups, self._config.trainer.pass_mark))
 
     def write_stop(self, error: Exception) -> None:
-        """Record the error that stops the run, unless the folder is another trainer's or cannot be written."""
+        """Record the error that stops the run, with the failures that have caused it, if any have.
+
+        Nothing is written if the folder has become another trainer's, or if its disk is the cause.
+        """
         with contextlib.suppress(ReportedError, OSError):
             self._fence()
-            write_stop_notice(self._output, error, None)
+            batch = None
+            if isinstance(error, TooManyFailures):
+                batch = f"{error.kind}-{error.step}"
+                self._write_failures(error.kind, error.step, error.groups, False)
+            write_stop_notice(self._output, error, batch)
 
     async def finish_step(self, batch: Batch, metrics: Metrics) -> None:
         """Write a step's metrics, and add the step to the totals. The trainer counts as busy unless it waits."""
@@ -78,6 +86,9 @@ class Reporter:
         samples = sum(map(len, batch.groups))
         step = WorkTotals(samples, int(metrics["updates/skipped"]), busy, full=busy, entries=1, held=busy)
         self.totals = WorkTotals._make(before + more for before, more in zip(self.totals, step, strict=True))
+
+    def _write_failures(self, kind: str, step: int, groups: Sequence[Group], is_archived: bool) -> None:
+        write_failures(self._output.failures / f"{batch_stem(kind, step)}.jsonl", step, groups, is_archived=is_archived)
 
     def _write_tokens(self, stem: str, groups: Sequence[Group]) -> None:
         if not self._output.tokens.exists():

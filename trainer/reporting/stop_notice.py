@@ -11,12 +11,12 @@ from infra.settings.redaction import text_without_secrets
 FORMAT = 1
 
 
-def write_stop_notice(output: OutputFolder, error: Exception, failures_file: str | None) -> None:
-    """Write the error. If failed samples have caused it, `failures_file` is the name of their file in `failures/`."""
+def write_stop_notice(output: OutputFolder, error: Exception, batch: str | None) -> None:
+    """Write the error. If failed samples have caused it, `batch` names them, as "train-3" or "eval-10" does."""
     reason = str(error)
     if not isinstance(error, ReportedError):
         reason = "".join([*traceback.format_exception_only(error), *traceback.format_exception(error)])
-    notice = {"format": FORMAT, "reason": text_without_secrets(reason), "failures": failures_file}
+    notice = {"format": FORMAT, "reason": text_without_secrets(reason), "batch": batch}
     with atomically(output.stop_notice) as draft:
         draft.write_text(json.dumps(notice) + "\n")
 

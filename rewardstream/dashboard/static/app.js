@@ -1,42 +1,72 @@
-// Keeping the page up to date, and switching between its parts.
-import { byId, get, html } from "./dom.js";
-import { showSteps } from "./groups.js";
-import { showCurves, showStatus, showVerdict } from "./overview.js";
+// Showing the view that the address names, and keeping it up to date.
+//
+// A view is a module with `render(address)`, which returns its nodes. A view is rendered again when the run's samples
+// change, or at every poll if it has `followsStatus`.
+import { current } from "./lib/address.js";
+import { Unreachable } from "./lib/api.js";
+import { html, update } from "./lib/dom.js";
+import { pollRuns, runs } from "./lib/runs.js";
+import { header, notices, title } from "./parts/header.js";
+import * as failures from "./views/failures.js";
+import * as groups from "./views/groups.js";
+import * as overview from "./views/overview.js";
+import * as prompt from "./views/prompt.js";
+import * as sample from "./views/sample.js";
+import * as samples from "./views/samples.js";
+import * as settings from "./views/settings.js";
+import * as shadow from "./views/shadow.js";
 
-const PAGES = ["overview", "groups", "failures"];
-let id = null, lines = [], lastTrouble = "";
+const VIEWS = new Map(Object.entries({ overview, samples, groups, sample, prompt, failures, shadow, settings }));
+const POLL_MS = 2000, HIDDEN_POLL_MS = 15000;
 
-function showPage() {
-  const wanted = PAGES.find((page) => location.hash === `#${page}`) ?? PAGES[0];
-  for (const page of PAGES) {
-    byId(`${page}-page`).hidden = page !== wanted;
-    document.querySelector(`nav a[href="#${page}"]`).setAttribute("aria-current", page === wanted);
-  }
+const main = document.querySelector("main");
+const scrolledTo = new Map();
+let outage = null, rendering = null, shown = { hash: null, place: null, data: null };
+
+const dataVersion = () => JSON.stringify(runs.map((run) => [run.index, run.stop, run.metrics?.file]));
+
+function showFrame() {
+  const address = current();
+  document.title = title(address);
+  update(document.querySelector("header"), header(address));
+  update(document.getElementById("notices"), notices(address, outage));
 }
 
-function showFailures(failures) {
-  const card = ({ error, count, step, id: sample, traceback }) => html("article", {},
-    html("h2", {}, error, html("small", {}, `${count} × · last at step ${step}, ${sample}`)),
-    traceback !== null && html("pre", {}, traceback));
-  byId("failure-count").textContent = failures.reduce((sum, { count }) => sum + count, 0) || "";
-  byId("failures-page").replaceChildren(...(failures.length ? failures.map(card) : [html("p", { class: "empty" }, "No sample has failed.")]));
-}
-
-async function refresh() {
+async function showView() {
+  const address = current(), hasMoved = location.hash !== shown.hash, mine = (rendering = {});
+  let data = dataVersion(), nodes;
+  main.ariaBusy = hasMoved;
   try {
-    const state = await get("api/state", { id: id ?? "", since: lines.length }), trouble = await get("api/trouble");
-    const isNew = state.id !== id, changed = JSON.stringify(trouble) !== lastTrouble;
-    [id, lines, lastTrouble] = [state.id, [...lines.slice(0, state.since), ...state.lines], JSON.stringify(trouble)];
-    showStatus(state.status, lines);
-    showSteps(state.steps, isNew);
-    if (isNew || changed || state.lines.length) showCurves(lines, trouble.shadows);
-    if (changed) showFailures(trouble.failures);
+    if (!VIEWS.has(address.view)) throw new Error(`There is no view named ${address.view}.`);
+    nodes = await VIEWS.get(address.view).render(address);
   } catch (error) {
-    showVerdict(`this page is out of date: ${error.message}`, true);
+    data = null; // The next poll tries again. Until then, what is shown may stay only if it is for this address.
+    if (hasMoved || !(error instanceof Unreachable)) nodes = html("p", { class: "empty", role: "alert" }, error.message);
   }
-  setTimeout(refresh, document.hidden ? 15000 : 2000);
+  if (mine !== rendering) return;
+  if (nodes) update(main, html("div", { key: address.view, class: `${address.view}-view` }, nodes));
+  const place = [address.view, address.page, address.id].join();
+  if (place !== shown.place) scrollTo(0, scrolledTo.get(location.hash) ?? 0);
+  [shown, rendering, main.ariaBusy] = [{ hash: location.hash, place, data }, null, false];
 }
 
-addEventListener("hashchange", showPage);
-showPage();
-refresh();
+async function poll() {
+  try {
+    await pollRuns();
+    outage = null;
+  } catch (error) {
+    outage ??= { since: new Date(), message: error.message };
+  }
+  showFrame();
+  const isOutdated = shown.data !== dataVersion() || VIEWS.get(current().view)?.followsStatus;
+  if (!outage && !rendering && isOutdated) showView();
+  setTimeout(poll, document.hidden ? HIDDEN_POLL_MS : POLL_MS);
+}
+
+history.scrollRestoration = "manual";
+addEventListener("scroll", () => location.hash === shown.hash && scrolledTo.set(shown.hash, scrollY));
+addEventListener("hashchange", () => {
+  showFrame();
+  if (runs.length) showView();
+});
+poll();

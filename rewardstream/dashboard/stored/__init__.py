@@ -1,0 +1,1 @@
+"""Reading the samples, failures, shadow scores and metrics that a run has stored."""
