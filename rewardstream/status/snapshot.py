@@ -99,7 +99,7 @@ async def take_snapshot(config: Config, broker: Broker) -> Snapshot:
         phase = "starting"
     else:
         phase = progress.phase
-    notices = await broker.call("MGET", keys.waiting, keys.agents_waiting)
+    notices = await broker.call("MGET", keys.waiting, keys.agents_waiting, keys.trainer_waiting)
     return Snapshot(
         run=config.run,
         step=progress.policy_version if progress else None,
