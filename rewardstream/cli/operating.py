@@ -33,11 +33,14 @@ def status(
 @app.command()
 def dashboard(
     source: RunSource,
-    overrides: Overrides = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CONFIG|FOLDER|KEY=VALUE]...", help="Runs to compare, and overrides of the configs."),
+    ] = None,
     port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 chooses a free port.")] = 8765,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Whoever can reach it can read the run.")] = "127.0.0.1",
 ) -> None:
-    """Serve a read-only page on a run, and /metrics for Prometheus."""
+    """Serve a read-only page on one run or several, and /metrics for Prometheus."""
     from rewardstream.dashboard.server import serve_dashboard
 
     execute("dashboard", lambda stop: serve_dashboard(source, overrides or [], host, port, stop))
@@ -48,16 +51,20 @@ def evaluate(
     config: ConfigPath,
     overrides: Overrides = None,
     checkpoint: Annotated[int | None, typer.Option(metavar="STEP", help="[default: the newest]")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Evaluate this model or adapter instead, as a baseline.")
+    ] = None,
     here: Here = False,
     queue: Queued = False,
 ) -> None:
-    """Evaluate a checkpoint on data.eval, and write its metrics as JSON."""
+    """Evaluate a checkpoint or any model on data.eval, and write its metrics as JSON."""
     from rewardstream.offline.commands import choose_place, run_eval
 
     execute(
         "eval",
         lambda stop: unless_stopped(
-            run_eval(load_command_config(config, overrides), checkpoint, choose_place(overrides, here, queue)), stop
+            run_eval(load_command_config(config, overrides), checkpoint, model, choose_place(overrides, here, queue)),
+            stop,
         ),
     )
 

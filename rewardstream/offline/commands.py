@@ -19,7 +19,7 @@ from rewardstream.configs import config_of
 from rewardstream.launcher.console import show
 from rewardstream.launcher.handover import CommandConfig, load_command_config
 from rewardstream.launcher.redis_server import connected_to_run, find_redis
-from rewardstream.offline.evaluate import evaluate, find_checkpoint
+from rewardstream.offline.evaluate import evaluate, evaluate_model, find_checkpoint
 from rewardstream.offline.jobs import EVAL, RESCORE, JobQueue, has_a_job_worker
 from rewardstream.offline.rescore import archive_files, rescore, summarize
 from rewardstream.scoring.command import SOME_FAILED
@@ -44,16 +44,36 @@ def choose_place(overrides: Sequence[str] | None, here: bool, queue: bool) -> Pl
     return "queue"
 
 
-async def run_eval(command: CommandConfig, step: int | None, place: Place) -> int:
-    """Evaluate a checkpoint, and return the exit status. Overrides of `data` add a digest to the files' name."""
+async def run_eval(command: CommandConfig, step: int | None, model: str | None, place: Place) -> int:
+    """Evaluate a checkpoint or a model, and return the exit status. Overrides of `data` add to the files' name."""
     config = command.config
-    step = find_checkpoint(config, step)
-    name = f"eval-{step:06d}"
-    if data_overrides := [override for override in command.overrides if override.startswith("data.")]:
-        name += f"-{hashlib.sha256(repr(data_overrides).encode()).hexdigest()[:8]}"
-    if metrics := await _do_or_queue(config, EVAL, step, place, partial(evaluate, config, step, name, show)):
+    data_overrides = [override for override in command.overrides if override.startswith("data.")]
+    suffix = f"-{_digest(repr(data_overrides))}" if data_overrides else ""
+    if model is None:
+        step = find_checkpoint(config, step)
+        work = partial(evaluate, config, step, f"eval-{step:06d}{suffix}", show)
+    elif step is not None or place == "queue":
+        raise InputError("--model takes a checkpoint's place, in this process. Omit --checkpoint and --queue")
+    else:
+        model, name = _model_and_file_name(model)
+        work, place = partial(evaluate_model, config, model, name + suffix, show), "here"
+    if metrics := await _do_or_queue(config, EVAL, step, place, work):
         show(describe(metrics))
     return SOME_FAILED if metrics.get("eval/failed") else 0
+
+
+def _model_and_file_name(model: str) -> tuple[str, str]:
+    """Return the name to load, and a name for the results. A folder's has a digest, since many are named `final`."""
+    if not model:
+        raise InputError("--model is empty")
+    if not (folder := Path(model).expanduser()).is_dir():
+        return model, model.replace("/", "--")
+    folder = folder.resolve()
+    return str(folder), f"{folder.parent.name}--{folder.name}-{_digest(ascii(str(folder)))}".lstrip(".-")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 async def run_rescore(source: Path, overrides: Sequence[str], rewards: Sequence[str], place: Place) -> int:

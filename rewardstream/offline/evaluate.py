@@ -1,10 +1,11 @@
-"""Evaluates a checkpoint with the same producer, agent worker and reward workers as a run, on a Redis of its own."""
+"""Evaluates a checkpoint or a model with the same producer and workers as a run, on a Redis of its own."""
 
 import asyncio
 import json
 import os
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +34,14 @@ _PUBLICATION_ID = "checkpoint"
 
 def find_checkpoint(config: Config, step: int | None) -> int:
     """Return the step of the checkpoint to evaluate, by default the newest. Raises InputError if there is none."""
-    config.require("model", "data", "rewards", "trainer")
-    if not config.data.eval:
-        raise InputError(f"{config.path}: there is nothing to evaluate on. Add data.eval")
+    _check_can_evaluate(config)
     kept = sorted(number for number, _ in paths_by_step(OutputFolder(config.output).checkpoints))
     if not kept or step not in (None, *kept):
-        there = f"It has checkpoints of the steps {', '.join(map(str, kept))}" if kept else "It has none yet"
+        there = (
+            f"It has checkpoints of the steps {', '.join(map(str, kept))}"
+            if kept
+            else "It has none yet. --model evaluates any model"
+        )
         raise InputError(f"there is no such checkpoint in {config.output}. {there}")
     return kept[-1] if step is None else step
 
@@ -49,11 +52,33 @@ async def evaluate(config: Config, step: int, name: str, show: Callable[[str], N
     The metrics are also written to `offline/NAME.json` in the output folder, and the answers to `offline/NAME.jsonl`.
     """
     output = OutputFolder(config.output)
-    output.offline.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".eval-", dir=output.offline) as scratch:
+    publish = partial(_publish_checkpoint, config, output.checkpoints / f"{step:06d}")
+    return await _evaluate(config, step, publish, output.offline / name, show)
+
+
+async def evaluate_model(config: Config, model: str, name: str, show: Callable[[str], None]) -> dict[str, Any]:
+    """Evaluate any model or adapter in place of the run's policy. Its files go to `baselines/`, with the step 0."""
+    _check_can_evaluate(config)
+    config = config.changed(model=config.model.model_copy(update={"name": model}))
+    publish = partial(_publish_model, config)
+    return await _evaluate(config, 0, publish, OutputFolder(config.output).baselines / name, show)
+
+
+def _check_can_evaluate(config: Config) -> None:
+    config.require("model", "data", "rewards", "trainer")
+    if not config.data.eval:
+        raise InputError(f"{config.path}: there is nothing to evaluate on. Add data.eval")
+
+
+async def _evaluate(
+    config: Config, step: int, publish: Callable[[Path], None], stem: Path, show: Callable[[str], None]
+) -> dict[str, Any]:
+    """Evaluate the weights that `publish` puts into a folder. `stem` is the path of the results, without a suffix."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".eval-", dir=stem.parent) as scratch:
         isolated = _isolated_config(config, Path(scratch))
         with open_weight_store(isolated.output).writing(_PUBLICATION_ID) as folder:
-            await run_blocking(_publish_checkpoint, config, output.checkpoints / f"{step:06d}", folder)
+            await run_blocking(publish, folder)
         async with connected(isolated, None, show) as (broker, redis_supervisor), Supervisor(show) as supervisor:
             answering = asyncio.ensure_future(_answer(isolated, step, broker, supervisor))
             await race(answering, redis_supervisor.failure(), supervisor.failure())
@@ -64,8 +89,8 @@ async def evaluate(config: Config, step: int, name: str, show: Callable[[str], N
         if len(errors) > config.trainer.max_failed * sum(map(len, groups)):
             raise RunError(summary)
         show(summary)
-    write_archive(output.offline / f"{name}.jsonl", step, groups)
-    with atomically(output.offline / f"{name}.json") as draft:
+    write_archive(Path(f"{stem}.jsonl"), step, groups)
+    with atomically(Path(f"{stem}.json")) as draft:
         draft.write_text(json.dumps(line) + "\n")
     return line
 
@@ -107,6 +132,16 @@ def _isolated_config(config: Config, output: Path) -> Config:
         trainer=config.trainer.model_copy(update={"weights_url": None}),
         scoring=config.scoring.model_copy(update={"mode": "stream"}),
     )
+
+
+def _publish_model(config: Config, folder: Path) -> None:
+    """Put the weights of the config's model into `folder` as a publication. An adapter is merged into its base."""
+    from infra.models.loading import CPU, best_device, load_model
+    from infra.models.parts import text_parameters
+    from infra.weights.tensors import published_dtype, save_weights
+
+    model = load_model(config.model.name, CPU, published_dtype(config.rollout, best_device()), "--model")
+    save_weights({name: weight.detach().contiguous() for name, weight in text_parameters(model).items()}, folder)
 
 
 def _publish_checkpoint(config: Config, checkpoint: Path, folder: Path) -> None:
