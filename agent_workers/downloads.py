@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from infra.coordination.progress import latest_progress
 from infra.errors import RunError
 from infra.streams.broker import Broker
 from infra.weights.remote.downloader import Downloader, WeightsMissing
@@ -41,6 +42,9 @@ class Downloads:
 
     async def _ask_for_a_full_set(self, publication_id: str, problem: str) -> None:
         """Ask the trainer, and wait for its answer, which is to delete the request."""
+        if not (progress := await latest_progress(self._broker)) or not progress.weights:
+            await asyncio.sleep(_RECHECK_SECONDS)  # The trainer has finished or restarted, and has emptied the store.
+            return
         if self._vain_requests == _MOST_REQUESTS:
             raise RunError(
                 f"{problem}, although the trainer has uploaded its weights again. "

@@ -143,6 +143,22 @@ def any_server(request):
     return request.getfixturevalue(f"{request.param}_server")
 
 
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """An S3-compatible server. Meanwhile no client finds the machine's credentials, or asks a cloud for some."""
+    from tests.support.s3 import S3Server
+
+    folder = tmp_path_factory.mktemp("s3")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"):
+            patch.setenv(name, str(folder / "none"))
+        with S3Server(folder) as server:
+            yield server
+
+
 @pytest.fixture
 def run_name():
     """A run name that no other test has."""

@@ -12,13 +12,11 @@ from tests.support.processes import Commands, wait_for
 
 KEY, SECRET = "AKIAREWARDSTREAMTEST", "se/cret+0f7he5t0re"
 BUCKET = "weights"
-ENVIRONMENT = {"AWS_EC2_METADATA_DISABLED": "true"}
-"""Without this, a client that has no credentials would ask a cloud's metadata address for some."""
 
 _SERVICES = ("master", "volume", "filer", "s3")
 
 
-def port_options():
+def _port_options():
     """Return options that give each of SeaweedFS's services free ports on loopback."""
     servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(2 * len(_SERVICES))]
     names = [f"{service}.{kind}" for service in _SERVICES for kind in ("port", "port.grpc")]
@@ -28,7 +26,7 @@ def port_options():
     return ports | {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3.port.iceberg": 0, "master.telemetry": "false"}
 
 
-def remove_sockets(options):
+def _remove_sockets(options):
     """Remove the Unix sockets that a killed server leaves in /tmp. They are named after its ports."""
     for name, port in options.items():
         for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock") if "port" in name else ():
@@ -39,7 +37,7 @@ class S3Server:
     """A server with one bucket, as a context manager. `files` is an fsspec client of it."""
 
     def __init__(self, folder):
-        self._folder, self._options = folder, port_options()
+        self._folder, self._options = folder, _port_options()
         self._commands = Commands(folder, program("weed"))
         self.port = self._options["s3.port"]
         self.endpoint = f"http://127.0.0.1:{self.port}"
@@ -52,18 +50,26 @@ class S3Server:
     def __enter__(self):
         identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
         (self._folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        options = self._options | {"dir": self._folder, "s3.config": self._folder / "s3.json"}
-        options |= {"master.volumeSizeLimitMB": 256, "volume.max": 100, "master.peers": "none"}
-        self.process = self._commands.start("server", "-s3", *(f"-{name}={value}" for name, value in options.items()))
-        wait_for(self._answers)
+        self.start()
         self.files.mkdir(BUCKET)
         self.files.pipe_file(f"{BUCKET}/first", bytes(2**16))  # This waits for the bucket's volumes.
         self.files.rm_file(f"{BUCKET}/first")
         return self
 
     def __exit__(self, *_):
-        self._commands.__exit__()
-        remove_sockets(self._options)
+        self.kill()
+
+    def start(self):
+        """Start the server on the data that it had."""
+        options = self._options | {"dir": self._folder, "s3.config": self._folder / "s3.json"}
+        options |= {"master.volumeSizeLimitMB": 256, "volume.max": 100, "master.peers": "none"}
+        self.process = self._commands.start("server", "-s3", *(f"-{name}={value}" for name, value in options.items()))
+        wait_for(self._answers)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        _remove_sockets(self._options)
 
     def _answers(self):
         assert self.process.poll() is None, self.process.log.read_text()

@@ -65,7 +65,7 @@ class Bucket:
 
     def write(self, name: str, content: bytes) -> None:
         with self._request() as (files, root):
-            if files.root_marker or not files.async_impl:  # Object stores have no folders, and would make a bucket.
+            if not _has_buckets(files):  # An object store has no folders, and would make a bucket.
                 files.makedirs(posixpath.dirname(f"{root}/{name}"), exist_ok=True)
             files.pipe_file(f"{root}/{name}", content)
 
@@ -82,14 +82,14 @@ class Bucket:
 
     def remove_if_empty(self, folder: str) -> None:
         """Remove an empty folder, on a file system that has folders."""
-        if not self.names_in(folder):
-            with self._request() as (files, root), contextlib.suppress(OSError):
+        with self._request() as (files, root), contextlib.suppress(OSError):
+            if not _has_buckets(files) and not self.names_in(folder):
                 files.rmdir(f"{root}/{folder}")
 
     def _check_bucket_exists(self) -> None:
         """Some servers would create a misspelt bucket. Credentials for a part of a bucket may not be allowed to ask."""
         with self._request() as (files, root), contextlib.suppress(PermissionError):
-            if files.async_impl and not files.root_marker:
+            if _has_buckets(files):
                 try:
                     files.info(name := root.partition("/")[0])
                 except FileNotFoundError:
@@ -130,3 +130,8 @@ class Bucket:
         finally:
             self._requests.discard(request)
             self._last_answer = time.monotonic()
+
+
+def _has_buckets(files: Any) -> bool:
+    """Whether a file system is an object store. The drivers of those are asynchronous, and their paths have no root."""
+    return bool(files.async_impl and not files.root_marker)
