@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from agent_workers.backends.sampler import Sampler
 from agent_workers.generation import BackendContext, Completion, GenerationRequest
 from infra.coordination.device_sharing import GENERATE, SharedDevice
-from infra.models.loading import CPU, best_device, compute_dtype, load_base, move_model
+from infra.models.loading import CPU, best_device, compute_dtype, load_base, move_model, use_attention
 from infra.models.pretrained import Pretrained
 from infra.processes import give_back_free_memory
 from infra.tasks import race, run_blocking
@@ -37,6 +37,7 @@ class LocalBackend:
         config = context.config
         self._device = best_device()
         self._model = load_base(Pretrained(config.model.name), compute_dtype(self._device))
+        use_attention(self._model, config.model.attention)
         self._model.to(CPU if config.mode.colocate else self._device)
         self._shared_device = SharedDevice(context.broker, GENERATE, self._move) if config.mode.colocate else None
         self._sampler = Sampler(self._model, context.encoder.tokenizer, config.rollout)

@@ -1,6 +1,6 @@
 """LoRA adapters, through peft: choosing their layers, and adding, loading and merging them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -87,8 +87,11 @@ def attach_adapter(model: Any, name: str, key: str) -> None:
 
 
 @torch.no_grad()
-def merge_adapter(model: Any) -> None:
-    """Merge the adapter into the model's weights in place, and remove the adapter's layers."""
+def merge_adapter(model: Any, after_each: Callable[[nn.Module], None] = lambda layer: None) -> None:
+    """Merge the adapter into the model's weights in place, and remove the adapter's layers.
+
+    `after_each` is called with each layer whose weights have just changed.
+    """
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import AuxiliaryTrainingWrapper
 
@@ -99,6 +102,7 @@ def merge_adapter(model: Any) -> None:
         elif isinstance(module, BaseTunerLayer) and ".token_adapter" not in name:
             module.merge()
             model.set_submodule(name, module.get_base_layer())
+            after_each(module.get_base_layer())
     del model.peft_config
     model.requires_grad_(True)
 

@@ -10,8 +10,13 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from infra.errors import InputError
 from infra.models.adapters import attach_adapter, merge_adapter
-from infra.models.pretrained import Pretrained, from_pretrained
+from infra.models.attention import softcap_of
+from infra.models.partial import Shard, partial_weights
+from infra.models.parts import text_decoder
+from infra.models.pretrained import Pretrained, find_model_file, from_pretrained
+from infra.models.stored import StoredTensor, stored_tensors
 from infra.models.support import DEQUANTIZERS, has_towers
+from infra.settings.attention import FLASH_MODULES, AttentionName
 
 CPU = torch.device("cpu")
 
@@ -40,15 +45,42 @@ def load_base(pretrained: Pretrained, dtype: torch.dtype) -> Any:
 
     Dropout stays off in training too, or the trainer would not see the policy that was sampled.
     """
+    model = _load_dequantized(_auto_class(pretrained), pretrained, dtype)
+    if pretrained.quantization and dtype == torch.float32:
+        model.float()  # MXFP4 is unpacked to bf16, whatever was asked for
+    return model
+
+
+def load_partial_base(pretrained: Pretrained, dtype: torch.dtype, shard: Shard) -> Any:
+    """Load a model as `load_base` does in fp32, but with partial weights of this type. They are read one at a time."""
+    tensors = stored_tensors(pretrained.base)
+    loader = _FromTensors(pretrained, tensors) if tensors else _auto_class(pretrained)
+    with partial_weights(shard, dtype):
+        return _load_dequantized(loader, pretrained, torch.float32)
+
+
+class _FromTensors:
+    """A loader like those of transformers, for tensors that the caller has found."""
+
+    def __init__(self, pretrained: Pretrained, tensors: dict[str, StoredTensor]) -> None:
+        empty = without_weights(pretrained)
+        self._class, self._config, self._tensors = type(empty), empty.config, tensors
+
+    def from_pretrained(self, name: str, **options: Any) -> Any:
+        model, loading = self._class.from_pretrained(None, config=self._config, state_dict=self._tensors, **options)
+        model.name_or_path = model.config.name_or_path = name
+        if find_model_file(name, "generation_config.json"):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+        return model, loading
+
+
+def _load_dequantized(loader: Any, pretrained: Pretrained, dtype: torch.dtype) -> Any:
     options = {}
     if dequantizer := DEQUANTIZERS.get(pretrained.quantization or ""):
         options["quantization_config"] = getattr(transformers, dequantizer)(dequantize=True)
-    loader = _auto_class(pretrained)
     model = load_complete_model(loader, pretrained.base, pretrained.base_key, dtype, "language model", **options)
     if dequantizer:  # Older versions of transformers would try to undo the dequantization when they save the model.
         vars(model).pop("_weight_conversions", None)
-    if dequantizer and dtype == torch.float32:
-        model.float()  # MXFP4 is unpacked to bf16, whatever was asked for
     return model
 
 
@@ -70,10 +102,28 @@ def load_complete_model(loader: Any, name: str, key: str, dtype: torch.dtype | s
     model, loading = from_pretrained(loader, name, key, dtype=dtype, output_loading_info=True, **options)
     if loading["missing_keys"]:
         raise InputError(f"{key}: {name} is no {kind}: it has no weights for {min(loading['missing_keys'])}")
-    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+    if softcap_of(model.config):
         # Earlier releases of transformers choose SDPA for Gemma 2, which silently leaves out the soft cap.
         model.set_attn_implementation("eager")
     return model.eval()
+
+
+def use_attention(model: Any, name: AttentionName) -> None:
+    """Make transformers compute the model's attention with this kernel, or raise InputError.
+
+    transformers gives attention sinks to none of the fused kernels that can be named, so such a model stays eager.
+    """
+    if name == "auto" or any(hasattr(module, "sinks") for module in model.modules()):
+        return
+    if name in FLASH_MODULES and best_device().type != "cuda":
+        raise InputError(f"model.attention: {name} needs a CUDA GPU, and this process has none. Set it to auto")
+    try:
+        text_decoder(model).set_attn_implementation(name)
+    except (ImportError, ValueError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"model.attention: {model.name_or_path} cannot use {name}: {cause}") from error
+    if model.config.get_text_config()._attn_implementation != name:
+        raise InputError(f"model.attention: {model.name_or_path} cannot use {name}. Set it to auto")
 
 
 def cache_argument(model: Any) -> str:

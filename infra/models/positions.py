@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from infra.models.support import longrope_boundary, uses_long_factors
 from infra.settings.schema import RolloutSettings
@@ -33,6 +35,19 @@ def allows_left_padding(model: Any, length: int) -> bool:
     """
     config = model.config.get_text_config()
     return not getattr(config, "attn_temperature_tuning", False) or length < config.floor_scale
+
+
+def query_temperatures(layer: Any, positions: NDArray[np.intp]) -> Any:
+    """Return the factors by which an attention layer of Llama 4 scales its queries, or None for any other layer."""
+    if not getattr(layer, "attn_temperature_tuning", False) or layer.use_rope:
+        return None
+    return 1 + layer.attn_scale * np.log1p((positions + 1) // layer.floor_scale)
+
+
+def chunk_size_of(layer: Any) -> int | None:
+    """Return the length of the chunks within which an attention layer attends, if it has chunked attention."""
+    size = getattr(getattr(layer, "config", None), "attention_chunk_size", None)
+    return size if size and layer.config.layer_types[layer.layer_idx] == "chunked_attention" else None
 
 
 def fix_rope_factors(model: Any, rollout: RolloutSettings) -> None:

@@ -67,7 +67,7 @@ def check_model(model: Pretrained, rollout: RolloutSettings) -> None:
 def check_training(model: Pretrained, rollout: RolloutSettings, lora: LoraSettings | None) -> None:
     """Raise InputError unless the backend can load the weights that are trained with this `trainer.lora`."""
     where = f"{model.key}: {model.name}"
-    if lora and model.adapter and (option := _beyond_plain_lora(model.adapter)):
+    if lora and model.adapter and (option := beyond_plain_lora(model.adapter)):
         raise InputError(
             f"{where} is an adapter with {option}, and trainer.lora continues only plain LoRA. "
             "Merge it into its base model first, or remove trainer.lora to train all weights"
@@ -155,7 +155,7 @@ def _has_experts(config: Any) -> bool:
     return any(getattr(config.get_text_config(), name, None) for name in names)
 
 
-def _beyond_plain_lora(adapter: dict[str, Any]) -> str | None:
+def beyond_plain_lora(adapter: dict[str, Any]) -> str | None:
     """Return the first option with which an adapter is more than plain LoRA, or None.
 
     Initialisations such as PiSSA count, because they change the base model's weights.

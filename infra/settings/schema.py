@@ -19,6 +19,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from infra.messages.types import DEFAULT_POOL, MAX_GROUP_SIZE
+from infra.settings.attention import AttentionName
 from infra.settings.backends import BACKENDS, BackendName, BackendTraits
 from infra.settings.builtin_rewards import reward_traits
 
@@ -60,6 +61,7 @@ class ModelSettings(Section):
     """The section `model`: the model that training starts from."""
 
     name: Text
+    attention: AttentionName = "auto"
 
 
 class Columns(Section):

@@ -47,6 +47,7 @@ async def _check(config: Config, *, debug: bool) -> int:
         print(printable(f"weights: {StoreAddress.parse(url.get_secret_value())} can be written and read"))
     rows = await _rows_to_try(config)
     if config.settings.model:
+        await run_blocking(_check_attention, config)
         await run_blocking(describe_replies, config)
     made_up = [(row, response) for row in rows for response in (_right_response(row), _WRONG_RESPONSE)]
     if config.settings.agents:
@@ -68,6 +69,12 @@ async def _check(config: Config, *, debug: bool) -> int:
         )
         return 1
     return 0
+
+
+def _check_attention(config: Config) -> None:
+    from infra.models.attention import check_attention_of  # This imports transformers, which takes seconds.
+
+    check_attention_of(config)
 
 
 async def _rows_to_try(config: Config) -> list[Row]:

@@ -41,7 +41,7 @@ def test_loss_and_gradients_equal_the_naive_ones(architecture, lengths, budget):
     learner, loss, expected, gradient_error = tuned_and_naive(architecture, lengths, budget)
     assert loss == pytest.approx(expected, rel=1e-4)
     assert gradient_error < 1e-4
-    assert learner.policy.shares_prompts == (architecture not in ("soft-capped", "convolutions"))
+    assert learner.policy.shares_prompts
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, BloomConfig
 
 from infra.settings.schema import RolloutSettings
 from tests.agent_workers.test_generation import reference_log_probs
@@ -15,7 +16,7 @@ from tests.support.learning import distance, make_learner, record_gradients, set
 from tests.support.models import make_model
 from tests.trainer.trees import COUPLED, MIXED, SHORT, groups, grow, text
 from trainer.algorithms.loading import Loss
-from trainer.engine.forward import attention
+from trainer.engine.forward.attention.tiles import tiles_of
 from trainer.engine.forward.pack import evaluate_samples
 from trainer.engine.forward.packing import shared_packs
 from trainer.engine.forward.policy import Policy
@@ -118,7 +119,7 @@ def test_each_sampled_token_is_in_one_pack_behind_its_own_history_and_packs_are_
     }
     for pack in shared_packs([list(group) for group in batch], budget):
         longest = pack.positions.max() + 1
-        assert len(pack.ids) <= (budget if longest <= budget else min(longest + budget, longest * 4 / 3))
+        assert len(pack.ids) <= (budget if longest <= budget else longest * 4 / 3)
         for part in pack.samples:
             for number, history in zip(part.targets, pack.histories(part.predictors), strict=True):
                 assert history.tolist() == left.pop((part.sample, number))
@@ -145,21 +146,15 @@ def test_a_group_computes_its_prompt_and_a_sub_agents_prompt_once():
     ("rollouts", "budget"),
     [
         ([grow([(-1, text(6000, 0), [6]), *((300 * n + 299, [n % 6], text(20, n)) for n in range(20))])], 4096),
-        ([grow([(-1, text(6000, 0), text(250, n))]) for n in range(8)], 8000),
+        ([grow([(-1, text(24_000, 0), text(1000, n))]) for n in range(8)], 4096),
     ],
     ids=["20 short branches off a trunk beyond the budget", "8 replies to a long prompt"],
 )
-def test_attention_costs_little_more_than_the_prefix_tree_needs(rollouts, budget, monkeypatch):
-    policy, pairs = make_learner(make_model(), budget).policy, []
-
-    def count(module, query, key, value, mask, **options):
-        pairs.append(query.shape[2] * key.shape[2] / (2 if mask is None else 1))
-        return query.transpose(1, 2), None
-
-    monkeypatch.setattr(attention, "sdpa_attention_forward", count)
-    [pack] = policy.packs([[rollout.sample() for rollout in rollouts]])
-    policy.evaluate(pack)
-    assert 1 <= sum(pairs) / len(policy.layers()) / np.sum(pack.positions) < 1.05
+def test_attention_costs_little_more_than_the_prefix_tree_needs(rollouts, budget):
+    """A causal or masked tile counts with all its pairs."""
+    [pack] = shared_packs([[rollout.sample() for rollout in rollouts]], budget)
+    pairs = sum(len(pack.ids[tile.queries]) * len(pack.ids[tile.keys]) for tile in tiles_of(pack, 0 * pack.positions))
+    assert 1 <= pairs / np.sum(pack.positions + 1) < 1.06
 
 
 @pytest.mark.parametrize(
@@ -174,5 +169,9 @@ def test_a_large_tree_is_split_and_is_computed_twice_only_if_the_loss_needs_that
 
 def test_a_model_that_cannot_be_packed_takes_one_pass_for_each_leaf():
     steps = [(-1, [6, 7], [8]), (-1, [9], [10]), (2, [11], [12]), (4, [13], [14]), (6, [15], [16])]
-    packs = make_learner(make_model("convolutions")).policy.packs([[grow(steps).sample()]])
+    policy = make_learner(
+        AutoModelForCausalLM.from_config(BloomConfig(vocab_size=29, hidden_size=16, n_layer=1, n_head=2))
+    ).policy
+    packs = policy.packs([[grow(steps).sample()]])
+    assert not policy.shares_prompts
     assert sorted(pack.ids.tolist() for pack in packs) == [[6, 7, 8, 11, 12, 15], [9, 10, 13]]

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from infra.errors import InputError
-from infra.models.adapters import attach_adapter
-from infra.models.loading import CPU, compute_dtype, load_base, load_model, move_model
-from infra.models.parts import text_parameters
+from infra.models.attention import check_attention
+from infra.models.loading import CPU, compute_dtype, move_model
+from infra.models.partial import Shard
 from infra.models.pretrained import Pretrained
 from infra.models.support import check_model, check_training
 from infra.settings.schema import TrainerSettings
@@ -21,10 +21,12 @@ from trainer.algorithms.loading import Loss
 from trainer.algorithms.schedule import learning_rate
 from trainer.batches.samples import TrainingGroup
 from trainer.engine.checkpoint import load_tensors, save_tensors
+from trainer.engine.forward.attention.self_test import check_kernels
 from trainer.engine.forward.pack import Pack
 from trainer.engine.forward.policy import Policy
 from trainer.engine.learner import Learner, UpdateResult
-from trainer.engine.lora import add_adapter, check_modules, temporary_values
+from trainer.engine.loading import ModelLoader
+from trainer.engine.lora import temporary_values
 from trainer.engine.objective import Objective
 from trainer.engine.parallel.ranks import Ranks
 from trainer.engine.settings import EngineSettings
@@ -45,9 +47,14 @@ class TrainedModel:
         self._original = Pretrained(settings.model)
         check_model(self._original, settings.rollout)
         check_training(self._original, settings.rollout, trainer.lora)
+        check_attention(settings.attention, self._original, trainer.devices)
+        check_kernels(settings.attention, self._original.config, ranks.device)
         self._tokenizer = self._original.tokenizer()
+        self._loader = ModelLoader(
+            Shard(ranks.rank, ranks.count) if self._sharded else None, compute_dtype(ranks.device)
+        )
 
-        self._policy = self._place_on_device(self._load_trainable(), trained=True)
+        self._policy = self._place_on_device(self._loader.trainable(self._original, settings), trained=True)
         self._references: dict[str, Policy] = {}
         self._reference_function(trainer)  # This loads the reference model now, so that a mistake shows at the start.
         self.learner = Learner(self._policy, ranks, sharded=self._sharded)
@@ -113,35 +120,16 @@ class TrainedModel:
             return self._policy.evaluate(pack)
 
     def _load_reference(self, name: str) -> Policy:
-        model = load_model(name, CPU, torch.float32, key="trainer.reference").requires_grad_(False)
+        model = self._loader.frozen(Pretrained(name, "trainer.reference"))
         ours, theirs = self._policy.model.config.get_text_config(), model.config.get_text_config()
         if theirs.vocab_size < len(self._tokenizer) or theirs.model_type != ours.model_type:
             raise InputError(f"trainer.reference: {name} must have the architecture and the tokens of model.name")
         return self._place_on_device(model, trained=False)
 
-    def _load_trainable(self) -> Any:
-        """Returns the model on the CPU, because only a shard of it may fit on the device. Its towers are frozen."""
-        settings, lora = self._settings, self._settings.trainer.lora
-        if lora is None:
-            model = load_model(settings.model, CPU, torch.float32)
-        elif self._original.adapter:
-            model = load_base(self._original, torch.float32)
-            attach_adapter(model, settings.model, "model.name")
-        else:
-            check_modules(self._original, lora)
-            model = load_base(self._original, torch.float32)
-            add_adapter(model, lora, settings.seed, settings.checkpoint)
-        for name in dict(model.named_parameters()).keys() - text_parameters(model).keys():
-            model.get_parameter(name).requires_grad_(False)
-        return model
-
     def _place_on_device(self, model: Any, *, trained: bool) -> Policy:
-        """Shards the model if FSDP is on, and moves it to the device. Frozen weights get the compute dtype."""
+        """Shards the model if FSDP is on, and moves it to the device."""
         trainer, device = self._settings.trainer, self._ranks.device
-        policy = Policy(model, self._settings.rollout, trainer.micro_batch_tokens)
-        for parameter in model.parameters():
-            if not parameter.requires_grad:
-                parameter.data = parameter.data.to(compute_dtype(device))
+        policy = Policy(model, self._settings.rollout, trainer.micro_batch_tokens, self._settings.attention)
         if trained:
             policy.recompute_activations(all_of_them=trainer.gradient_checkpointing)
         if self._sharded:

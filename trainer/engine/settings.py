@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from infra.settings.attention import AttentionName
 from infra.settings.config import Config
 from infra.settings.schema import RolloutSettings, TrainerSettings
 
@@ -15,6 +16,7 @@ class EngineSettings:
     output: Path
     rollout: RolloutSettings
     trainer: TrainerSettings
+    attention: AttentionName = "auto"
     seed: int = 0
     search: list[str] = field(default_factory=list)
     """The folders in which the module of a user's loss may be."""
@@ -29,6 +31,7 @@ class EngineSettings:
             output=config.output,
             rollout=rollout,
             trainer=config.trainer,
+            attention=config.model.attention,
             seed=config.seed,
             search=config.search,
             checkpoint=checkpoint,

@@ -57,6 +57,7 @@ def _fill(units: Iterable[Sequence[TokenPath]], budget: int) -> Iterator[tuple[l
 def _capacity(tree: PrefixTree, budget: int) -> int:
     """Returns the number of tokens that a pack with this tree may have.
 
-    A path that is longer than the budget gets some room for its branches. Otherwise each of them would repeat it.
+    A path that is longer than the budget gets a third more room for its branches, since each further pack would have
+    to repeat the path. The path alone needs three quarters of that memory in any case.
     """
-    return budget if tree.depth <= budget else tree.depth + min(budget, tree.depth // 3)
+    return budget if tree.depth <= budget else tree.depth + tree.depth // 3

@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from infra.models.partial import Shard
+
 
 def all_gather(tensor: Tensor) -> Tensor:
     """Returns the full tensor. If it is sharded, all ranks must call this."""
@@ -10,9 +12,11 @@ def all_gather(tensor: Tensor) -> Tensor:
 
 
 def shard_like(parameter: Tensor, full: Tensor) -> Tensor:
-    """Returns a copy of a full tensor that has the parameter's device and sharding."""
+    """Returns a copy of a full tensor that has the parameter's device and sharding. Only this rank's rows are read."""
     if not hasattr(parameter, "device_mesh"):
         return full.to(parameter.device, copy=True)
-    from torch.distributed.tensor import distribute_tensor
+    from torch.distributed.tensor import DTensor
 
-    return distribute_tensor(full, parameter.device_mesh, parameter.placements, src_data_rank=None).clone()  # type: ignore[attr-defined]
+    mesh = parameter.device_mesh
+    own = full[Shard(mesh.get_local_rank(), mesh.size()).rows(len(full))].to(parameter.device, copy=True)
+    return DTensor.from_local(own, mesh, parameter.placements, shape=full.shape, stride=full.stride())  # type: ignore[attr-defined]
