@@ -29,6 +29,7 @@ _MAX_AHEAD = 50_000  # How many scores may wait in memory behind a slow sample, 
 class _ScoringCall:
     """The state of one call of `Submitter.score`."""
 
+    chosen: tuple[str, ...]
     wake_up: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when one of the call's scores arrives, or when there is room to submit more."""
     last_answer: float = field(default_factory=time.monotonic)
@@ -65,10 +66,6 @@ class Submitter:
         self._bytes = 0
         self._waiting_for_room: deque[_ScoringCall] = deque()
 
-    def for_team(self, team: str) -> "Submitter":
-        """Return a new submitter for the same workers, whose samples count as the team's. Serve and close it too."""
-        return Submitter(self._broker, self._patience, team)
-
     async def serve(self) -> None:
         """Send samples and receive scores until cancelled. This must be running while anyone calls `score`."""
         watching = self._monitor.watch(min(self._patience / 4, 10), lambda: bool(self._in_flight))
@@ -79,15 +76,19 @@ class Submitter:
         await self._connection.close()
 
     async def score(
-        self, samples: Iterable[tuple[T, Sample]], group_of: Callable[[T], object] = lambda label: None
+        self,
+        samples: Iterable[tuple[T, Sample]],
+        group_of: Callable[[T], object] = lambda label: None,
+        chosen: tuple[str, ...] = (),
     ) -> AsyncIterator[tuple[T, ScoreMessage]]:
         """Given (label, sample) pairs, yield (label, score) pairs in the same order.
 
         Neighbouring samples form a group if they have the same prompt and the same `group_of(label)`. If for `patience`
         seconds this call gets no score and the pools do not advance, all its remaining samples are `failed`.
-        Cancelling the call, or closing the iterator, cancels its samples in the workers too.
+        Cancelling the call, or closing the iterator, cancels its samples in the workers too. `chosen` names the
+        rewards to run, if not all of them should.
         """
-        call = _ScoringCall()
+        call = _ScoringCall(chosen)
         groups = _groups(samples, group_of)
         sent: deque[tuple[T, _SubmittedSample]] = deque()
         group = next(groups, None)
@@ -127,6 +128,7 @@ class Submitter:
                 size=len(group),
                 reply=client,
                 deadline=deadline,
+                chosen=call.chosen,
             )
             tokens = self.tokens_of(sample) if self.tokens_of else b""
             size = submitted_group.add(encode(Trajectory(meta=meta, sample=sample, tokens=tokens)))

@@ -52,7 +52,8 @@ class RedisLink:
     async def serve(self, on_ready: Callable[[ScoreAll[_Numbered]], None]) -> None:
         async def stay_open(submitter: Submitter) -> None:
             async def score_all(samples: _Numbered) -> list[Score]:
-                return [Score(**score.report()) async for _, score in submitter.score(samples)]
+                scores = submitter.score(samples, chosen=self._chosen)
+                return [Score(**score.report()) async for _, score in scores]
 
             on_ready(score_all)
             await asyncio.Future()

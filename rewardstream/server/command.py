@@ -63,7 +63,7 @@ async def _serve_teams(config: Config, broker: Broker, listener: socket.socket, 
         for team in tokens.teams:
             # A submitter keeps a connection blocked on its replies, so many teams would use up one shared pool.
             own_broker = await stack.enter_async_context(Broker(broker.url, config.run, broker.lease))
-            submitters[team] = Submitter(own_broker, patience_for(config, config.settings.serve.patience))
+            submitters[team] = Submitter(own_broker, patience_for(config, config.settings.serve.patience), team)
             stack.push_async_callback(submitters[team].close)
         application = ScoringApi(config, broker, tokens, submitters).application()
         await race(_serve_http(application, listener, stop), *(each.serve() for each in submitters.values()))

@@ -81,7 +81,7 @@ class ScoringApi:
         with team.body_bytes.share() as held_bytes, team.samples.share() as held_samples:
             asked = await self._parse(await _read_body(request, held_bytes), team)
             held_samples.grow_to(len(asked.samples))
-            scores = team.submitter.score(asked.samples, lambda label: label.group)
+            scores = team.submitter.score(asked.samples, lambda label: label.group, asked.rewards)
             lines = [{"id": label.id, **score.report()} async for label, score in scores]
         self._metrics.count_samples(team.name, (line["status"] for line in lines))
         return web.json_response({"scores": lines})
