@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from infra.coordination.heartbeat import GENERATING, PRODUCING, SCORING, TRAINING, WorkerReport
 from infra.settings.config import Config
+from rewardstream.status.shortage import Shortage
 from rewardstream.status.snapshot import Snapshot, Stage
 
 _BALANCED = 0.75  # The slowest stage is no bottleneck if it has this share of the second slowest's capacity.
@@ -34,11 +35,13 @@ class Diagnosis:
     """How many workers, vLLM replicas or ranks the stage should have, if more would help."""
 
 
-def diagnose(snapshot: Snapshot, config: Config) -> Diagnosis:
+def diagnose(snapshot: Snapshot, config: Config, shortage: Shortage | None = None) -> Diagnosis:
     if snapshot.phase == "done":
         return Diagnosis(f"the run is done, at step {snapshot.step}")
     if snapshot.phase == "stopped":
         return Diagnosis("the run is not under way")
+    if shortage:  # This comes before the workers are counted, since Redis then refuses their heartbeats too.
+        return Diagnosis(f"work is paused: {shortage.text}")
     stages = [stage for stage in snapshot.stages if not stage.shadow]
     if empty := [stage for stage in stages if not stage.workers]:
         stage = empty[0]

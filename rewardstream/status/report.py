@@ -20,6 +20,7 @@ from infra.streams.broker import Broker
 from infra.terminal import printable
 from rewardstream.launcher.redis_server import find_redis
 from rewardstream.status.diagnosis import diagnose
+from rewardstream.status.shortage import find_shortage
 from rewardstream.status.snapshot import Snapshot, take_snapshot
 from trainer.reporting.metrics_file import read_metrics
 
@@ -33,6 +34,7 @@ async def status_of(config: Config) -> dict[str, Any]:
     Raises RunError if Redis does not answer. If the run's embedded Redis has stopped, the output folder is read
     instead.
     """
+    shortage = None
     try:
         url = find_redis(config)
     except InputError:
@@ -40,14 +42,19 @@ async def status_of(config: Config) -> dict[str, Any]:
     else:
         async with Broker(url, config.run) as broker:
             try:
-                snapshot = await asyncio.wait_for(take_snapshot(config, broker), _PATIENCE_SECONDS)
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    shortage = await find_shortage(config, broker)
+                    snapshot = await take_snapshot(config, broker)
             except TimeoutError:
+                if shortage:
+                    raise RunError(f"work is paused: {shortage.text}") from None
                 cause = f": {broker.outage}" if broker.outage else ""
                 raise RunError(f"work is paused, since Redis at {broker.address} does not answer{cause}") from None
     values = asdict(snapshot)
+    values["shortage"] = shortage and {"of": shortage.of, "needed_bytes": shortage.needed_bytes}
     for stage, shown in zip(snapshot.stages, values["stages"], strict=True):
         shown["title"] = stage.title
-    diagnosis = diagnose(snapshot, config)
+    diagnosis = diagnose(snapshot, config, shortage)
     bottleneck = {"stage": diagnosis.stage, "pool": diagnosis.pool, "workers": diagnosis.workers}
     return {"format": 1, **values, "verdict": diagnosis.text, "bottleneck": bottleneck if diagnosis.stage else None}
 
