@@ -9,16 +9,15 @@ from typing import Any
 
 from infra.coordination.agreement import check_agreement, check_data
 from infra.coordination.progress import follow_progress
-from infra.errors import InputError
 from infra.messages.codec import encode
 from infra.messages.large_values import take_out
 from infra.messages.types import Progress, Prompt, Row, SampleMeta
-from infra.settings.agents import agent_of
 from infra.settings.config import Config
 from infra.streams.broker import Broker, as_script_args
 from infra.streams.large_store import field_of
 from producers.data.unrewarded import UnrewardedRows
-from producers.sources import check_names, digest_of, order_of, read_sources
+from producers.index.building import OnProgress
+from producers.sources import JoinedRows, check_agents, check_names, digest_of, order_of, read_sources
 
 log = logging.getLogger(__name__)
 
@@ -27,44 +26,49 @@ _BYTES_PER_CALL = 2**20
 
 
 class Producer:
-    """The role that holds a run's data, and appends each prompt to the stream `prompts` once the trainer admits it."""
+    """The role that reads a run's data, and appends each prompt to the stream `prompts` once the trainer admits it."""
 
-    def __init__(self, config: Config, *, needs_ground_truth: bool = False) -> None:
-        """Read and check all the data. Bad rows are reported before the tokenizer is loaded."""
+    def __init__(
+        self,
+        config: Config,
+        *,
+        needs_ground_truth: bool = False,
+        on_progress: OnProgress = lambda work, share: None,
+        processes: int = 1,
+    ) -> None:
+        """Check all the data, or find that it has been checked. Bad rows are reported before the tokenizer is loaded.
+
+        Up to `processes` helpers measure the prompts of a large source.
+        """
         self._config = config
-        train = read_sources(config.data.trained_on, config, needs_ground_truth=needs_ground_truth)
-        held_out = read_sources(config.data.eval, config, needs_ground_truth=needs_ground_truth)
+        train = read_sources(config.data.trained_on, config, on_progress, needs_ground_truth=needs_ground_truth)
+        held_out = read_sources(config.data.eval, config, on_progress, needs_ground_truth=needs_ground_truth)
         check_names([*train, *held_out], config)
+        check_agents([*train, *held_out], config)
         self.unrewarded = UnrewardedRows(config)
-        for each in (*train, *held_out):
-            for place, row in zip(each.places, each.rows, strict=True):
-                self.unrewarded.add(place, row.data_source)
-                try:
-                    agent_of(row, config.settings)
-                except InputError as error:
-                    raise InputError(f"{place}: {error}") from None
+        for index in (each.row_index for each in (*train, *held_out)):
+            for kind in index.kinds:
+                self.unrewarded.add(index.place(kind.first), kind.data_source, kind.rows)
 
         # These imports load transformers, which takes seconds.
         from infra.models.chat import PromptEncoder
         from infra.models.support import check_run
-        from producers.lengths import within_limit
+        from producers.lengths.limit import within_limit
 
         check_run(config.model.name, config.rollout, config.trainer.lora if config.settings.trainer else None)
         encoder = PromptEncoder(config.model.name, config.rollout)
-        self.train_sources = within_limit(train, encoder, config)
-        self.eval_sources = within_limit(held_out, encoder, config)
-        self.train = [row for each in self.train_sources for row in each.rows]
-        self.held_out = [row for each in self.eval_sources for row in each.rows]
-        self.order = order_of(self.train_sources, config)
+        self.train = JoinedRows(within_limit(train, encoder, config, on_progress, processes))
+        self.held_out = JoinedRows(within_limit(held_out, encoder, config, on_progress, processes))
+        self.order = order_of(self.train.sources, config)
+        self.digest = digest_of(self.train.sources, self.order, config)
 
     async def serve(self, broker: Broker) -> None:
         """Follow the trainer's progress, and send the prompts that it admits, until cancelled."""
         log.info("%d prompts to train on, and %d to evaluate on", len(self.train), len(self.held_out))
         if problem := self.unrewarded.describe():
             log.warning("%s", problem)
-        digest = digest_of(self.train, self.order, self._config)
         async for progress in follow_progress(broker):
-            await check_data(broker, digest)
+            await check_data(broker, self.digest)
             if progress.admit_until:
                 await check_agreement(broker, self._config, ["trainer.groups_per_step", "rollout.group_size"])
             if progress.phase == "eval":

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import transformers
@@ -58,20 +59,24 @@ class PromptEncoder:
 
         A chat template writes its own special tokens, so the tokenizer adds them only for a model without one.
         """
-        texts = [self._render(prompt, options) for prompt in prompts]
+        texts = self.render(prompts, **options)
         has_no_template = not self.tokenizer.chat_template
         ids: list[list[int]] = self.tokenizer(texts, add_special_tokens=has_no_template, verbose=False)["input_ids"]
         if not all(ids):
             raise ValueError("the prompt has no tokens")
         return ids
 
-    def _render(self, prompt: str | Chat, options: dict[str, Any]) -> str:
+    def render(self, prompts: Sequence[str | Chat], **options: Any) -> list[str]:
+        """Return the text that is tokenized for each prompt. Raises whatever the chat template raises."""
         if not self.tokenizer.chat_template:
-            if not isinstance(prompt, str) or self._rollout.system_prompt:
+            texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+            if len(texts) < len(prompts) or self._rollout.system_prompt:
                 raise ValueError("the model has no chat template, so it takes plain text and no system prompt")
-            return prompt
-        chat = self.chat(prompt)
-        prefilled = is_prefilled(chat)
-        return self.template.render(
-            chat, add_generation_prompt=not prefilled, continue_final_message=prefilled, **options
-        )
+            return texts
+        return [
+            text
+            for prefilled, chats in groupby(map(self.chat, prompts), is_prefilled)
+            for text in self.template.render_all(
+                list(chats), add_generation_prompt=not prefilled, continue_final_message=prefilled, **options
+            )
+        ]

@@ -1,6 +1,6 @@
 """Rendering messages with a model's chat template, so that none of their text is lost on the way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,9 @@ from infra.messages.thoughts import split_thoughts
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "thinking")
 _FIRST_WORD, _LAST_WORD = "first1word", "last1word"
+_PLAIN_KEYS = {"role", "content"}
+_LEAST_IN_A_LOOP = 16
+_END_OF_CHAT = "\0end1of1chat\0"
 
 
 class ChatTemplate:
@@ -30,7 +33,37 @@ class ChatTemplate:
         The template may drop the first `already_seen` messages, and may itself raise any exception.
         """
         messages = [_as_text(message, number) for number, message in enumerate(messages, 1)]
-        rendered = self._apply(messages, options)
+        return self._checked(self._apply(messages, options), messages, already_seen, options)
+
+    def render_all(self, conversations: Sequence[Chat], **options: Any) -> list[str]:
+        """Return what `render` gives for each conversation. Many plain conversations take a third of the time."""
+        is_plain = all(
+            message.keys() == _PLAIN_KEYS and isinstance(message["content"], str)
+            for chat in conversations
+            for message in chat
+        )
+        if is_plain and len(conversations) >= _LEAST_IN_A_LOOP and (texts := self._in_a_loop(conversations, options)):
+            return [self._checked(text, chat, 0, options) for text, chat in zip(texts, conversations, strict=True)]
+        return [self.render(chat, **options) for chat in conversations]
+
+    def _in_a_loop(self, conversations: Sequence[Chat], options: dict[str, Any]) -> list[str] | None:
+        """Render the conversations in one call, with the template as the body of a loop over them.
+
+        Most of the time of a call is spent around the template. Each round of a Jinja loop has variables of its own.
+        The result is None if the template fails in the loop, or does not give its usual text there.
+        """
+        source = self.tokenizer.chat_template
+        if not isinstance(source, str) or self._needs_parts or options.get("continue_final_message"):
+            return None
+        # Jinja drops the line break after a tag, and the one at the end of a template.
+        looped = "{% for messages in all_chats %}\n" + source.removesuffix("\n") + "{{ end_of_chat }}{% endfor %}"
+        more = {"chat_template": looped, "all_chats": conversations, "end_of_chat": _END_OF_CHAT}
+        *texts, _ = self.attempt(conversations[0], **options, **more).split(_END_OF_CHAT)
+        is_usual = len(texts) == len(conversations) and texts[-1] == self.attempt(conversations[-1], **options)
+        return texts if is_usual else None
+
+    def _checked(self, rendered: str, messages: Chat, already_seen: int, options: dict[str, Any]) -> str:
+        """Return the rendered messages, or raise ValueError if they lack a message's text."""
         for place, message in enumerate(messages[already_seen:], already_seen):
             text = text_of(message)
             text = (split_thoughts(text).final if message["role"] == "assistant" else text).strip()

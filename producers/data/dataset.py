@@ -1,6 +1,6 @@
 """Reads the rows that a run trains or evaluates on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from infra.errors import InputError
@@ -8,22 +8,24 @@ from infra.messages.types import Row
 from infra.settings.agents import AGENT_COLUMN
 from infra.settings.schema import Columns, Source
 from producers.data.columns import RowParser
+from producers.data.position import ReadPosition
 from producers.data.tables import read_source
 
 _REPLACED_DATA_SOURCE = "original_data_source"
 """The key of `extra` that keeps a row's own `data_source` if the row's source gives it another."""
 
 
-def read_rows(sources: Sequence[Source], columns: Columns, *, needs_ground_truth: bool) -> list[tuple[str, Row]]:
-    """Return the rows of all the sources in order, each with its place. A source's own columns override `columns`."""
-    rows: list[tuple[str, Row]] = []
-    for source in sources:
-        before, own = len(rows), source.columns.over(columns)
-        for place, values in read_source(source, [own.prompt], own.data_source or "data_source"):
-            rows.append((place, _parse_row(RowParser(place, values), source, own, needs_ground_truth)))
-        if len(rows) == before:
-            raise InputError(f"{source.location} has no rows")
-    return rows
+def rows_of(
+    source: Source, columns: Columns, position: ReadPosition | None = None, *, needs_ground_truth: bool
+) -> Iterator[tuple[str, Row]]:
+    """Yield the rows of a source in order, each with its place. The source's own columns override `columns`."""
+    own, place = source.columns.over(columns), None
+    for place, values in read_source(
+        source, [own.prompt], own.data_source or "data_source", position or ReadPosition()
+    ):
+        yield place, _parse_row(RowParser(place, values), source, own, needs_ground_truth)
+    if place is None:
+        raise InputError(f"{source.location} has no rows")
 
 
 def _parse_row(parser: RowParser, source: Source, columns: Columns, needs_ground_truth: bool) -> Row:

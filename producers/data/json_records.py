@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 from infra.errors import InputError
 from infra.messages.values import MAX_BYTES, TOO_DEEP, TOO_LARGE
+from producers.data.position import ReadPosition
 
 _WHITESPACE = re.compile(r"\s*")
 _LEADING_ZERO = re.compile(r"[\s:,\[]0\d")
@@ -35,9 +36,10 @@ def read_json_lines(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, Any
                 raise InputError(f"{place}{column}{_describe(error)}{advice}") from error
 
 
-def read_json(path: Path) -> Iterator[tuple[str, Any]]:
+def read_json(path: Path, position: ReadPosition) -> Iterator[tuple[str, Any]]:
     """Yield each row with its place. The rows are in an array, or follow each other as `datasets` writes them."""
     with path.open(encoding="utf-8-sig") as file:
+        position.follow(file)
         cursor = JsonCursor(str(path), file)
         while cursor.peek():
             if not cursor.skip("["):

@@ -16,10 +16,10 @@ class UnrewardedRows:
         self._counts: Counter[str | None] = Counter()
         self._first_places: dict[str | None, str] = {}
 
-    def add(self, place: str, data_source: str | None) -> None:
-        """Count a row if no reward applies to it. A config without rewards says nothing about any row."""
+    def add(self, place: str, data_source: str | None, rows: int = 1) -> None:
+        """Count rows, from `place` on, if no reward applies to them. A config without rewards counts none."""
         if self._rewards and not any(reward.applies_to(data_source) for reward in self._rewards):
-            self._counts[data_source] += 1
+            self._counts[data_source] += rows
             self._first_places.setdefault(data_source, place)
 
     def describe(self) -> str | None:

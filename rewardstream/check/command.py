@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from infra.errors import INTERRUPTED, RunError
 from infra.messages.sample import Sample
 from infra.messages.types import Row, ScoreMessage
-from infra.settings.agents import AGENT_COLUMN
 from infra.settings.config import Config
 from infra.settings.schema import RedisSettings, RewardSettings
 from infra.tasks import race, run_blocking
@@ -15,15 +14,13 @@ from infra.weights.remote.address import StoreAddress
 from infra.weights.store import check_weight_store
 from producers.clients.submit import Submitter
 from rewardstream.check.rehearsal import check_policy_servers, describe_replies, dry_run_agents, made_up_tokens
-from rewardstream.check.sources import describe_sources
+from rewardstream.check.sources import describe_sources, rows_to_try
 from rewardstream.configs import for_scoring_only
 from rewardstream.launcher.console import show
 from rewardstream.launcher.producer import make_producer
 from rewardstream.launcher.redis_server import connected
 from rewardstream.scoring.session import with_scoring
 
-_FIRST_ROWS = 2
-_MAX_ROWS = 20
 _PATIENCE_SECONDS = 5.0
 _WRONG_RESPONSE = "I do not know."
 
@@ -78,7 +75,7 @@ def _check_attention(config: Config) -> None:
 
 
 async def _rows_to_try(config: Config) -> list[Row]:
-    """Read all the data, and return the first rows and one row of every other source, data source and agent.
+    """Check all the data, and return a few rows of it.
 
     For a config without data, return a made-up row for each data source that a reward names.
     """
@@ -91,16 +88,7 @@ async def _rows_to_try(config: Config) -> list[Row]:
         print(printable(line))
     if problem := producer.unrewarded.describe():
         raise RunError(problem)
-    rows = producer.train + producer.held_out
-    others = [*producer.train_sources, *producer.eval_sources][1:]
-    chosen = rows[:_FIRST_ROWS]
-    # A source with a name or columns of its own may fail in its own way, so the limit does not apply to these rows.
-    own = [each for each in others if each.source.data_source or each.source.columns.model_fields_set]
-    chosen += [row for each in own for row in each.rows[:1] if row not in chosen]
-    first_of_each_kind = {_source_and_agent(row): row for row in reversed(rows)}
-    for row in chosen:
-        first_of_each_kind.pop(_source_and_agent(row), None)
-    return [*chosen, *first_of_each_kind.values()][: max(_MAX_ROWS, len(chosen))]
+    return rows_to_try(producer)
 
 
 def _is_switched_off(reward: RewardSettings, config: Config) -> bool:
@@ -139,10 +127,6 @@ def _trial_config(config: Config) -> Config:
     }
     scoring = config.scoring.model_copy(update={"pools": pools, "workers": 1})
     return for_scoring_only(config.changed(redis=RedisSettings(), scoring=scoring))
-
-
-def _source_and_agent(row: Row) -> tuple[str | None, str]:
-    return row.data_source, str(row.extra.get(AGENT_COLUMN))
 
 
 def _right_response(row: Row) -> str:

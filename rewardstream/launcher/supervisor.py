@@ -16,6 +16,7 @@ from infra.processes import describe_exit, kill_group, spawn
 from infra.settings.config import Config
 from rewardstream.launcher import readiness
 from rewardstream.launcher.handover import CommandConfig, child_command, hand_over
+from rewardstream.launcher.progress_bar import ProgressBar
 
 log = logging.getLogger(__name__)
 
@@ -201,6 +202,7 @@ class Supervisor:
         pipe = os.fdopen(descriptor, "rb", buffering=0)
         await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
         write = child.recent_output.append if child.quiet else self.show
+        bar = ProgressBar(write)
         while not reader.at_eof():
             try:
                 line = (await reader.readline()).decode(errors="replace")
@@ -208,8 +210,11 @@ class Supervisor:
                 line = "(a line of more than 1 MiB)"
             if line.startswith(readiness.ERROR_MARK):
                 child.error_lines.append(line.removeprefix(readiness.ERROR_MARK).rstrip("\n"))
+            elif progress := readiness.parse_progress(line):
+                bar.update(*progress)
             elif line:
                 write(line.rstrip("\r\n"))
+        bar.close()
 
 
 def _exit_error(child: ChildProgram, status: int) -> ReportedError:

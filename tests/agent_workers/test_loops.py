@@ -177,7 +177,7 @@ async def test_a_row_chooses_its_agent_from_a_file_and_each_conversation_has_its
     )
     config = load_config(path, ["rollout.agent=two"])
     async with rollouts(tiny_model, config=config) as runner:
-        done = [await runner.run(SAMPLE_META, row, Script(tiny_model, "a")) for row in Producer(config).train * 2]
+        done = [await runner.run(SAMPLE_META, row, Script(tiny_model, "a")) for row in Producer(config).train[:] * 2]
     assert [trajectory.sample.evidence.get("seen") for trajectory in done] == [3, 2, None] * 2
     with pytest.raises(InputError, match=r"train.jsonl, line 2: the row has no agent_name.*single_turn, two, three"):
         Producer(load_config(path))

@@ -8,7 +8,7 @@ import pytest
 
 from infra.messages.sample import Sample
 from infra.settings.load import load_config
-from producers.data.dataset import read_rows
+from producers.data.dataset import rows_of
 from rewardstream import Client
 from rewardstream.check.command import check_config
 from tests.support.endpoint import Endpoint, says
@@ -52,7 +52,7 @@ def test_each_source_rewards_a_right_response_and_not_a_wrong_one(config):
     right = {"maths": "That leaves 100.", "code": "```python\ndef double(n):\n    return 2 * n\n```", "writing": "Ice…"}
     samples = []
     for source in config.data.train:
-        _, row = read_rows([source], config.data.columns, needs_ground_truth=False)[0]
+        _, row = next(rows_of(source, config.data.columns, needs_ground_truth=False))
         columns = {"ground_truth": row.ground_truth, "data_source": row.data_source, "extra": row.extra}
         samples += [Sample(prompt=row.prompt, response=text, **columns) for text in (right[row.data_source], "No.")]
     rewards = {name: reward.model_dump(exclude_unset=True) for name, reward in config.rewards.items()}

@@ -9,7 +9,7 @@ import pytest
 from infra.errors import InputError
 from infra.messages.types import Row
 from infra.settings.schema import DataSettings
-from producers.data.dataset import read_rows
+from producers.data.dataset import rows_of
 from tests.support.files import write_jsonl
 
 RECORDS = [
@@ -24,7 +24,9 @@ SEMICOLONS = 'Prompt;Ground Truth;topic\r\n"Say ""größer"", twice;\nplease";00
 
 def read(source, needs_ground_truth=False, **columns):
     data = DataSettings(train=source, columns=columns)
-    return [row for _, row in read_rows(data.train, data.columns, needs_ground_truth=needs_ground_truth)]
+    return [
+        row for source in data.train for _, row in rows_of(source, data.columns, needs_ground_truth=needs_ground_truth)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -86,5 +86,5 @@ def test_a_csv_files_source_names_are_trimmed_and_still_match_a_config_that_has_
     path = write_project(tmp_path, tiny_model, data=data, rewards={"r": {"use": "length", "data_sources": "sums "}})
     (tmp_path / "train.csv").write_text('prompt,topic,note\n"a ",sums ,"b "\n')
     producer = Producer(load_config(path))
-    assert producer.train == [Row(prompt="a ", data_source="sums", extra={"note": "b "})]
+    assert producer.train[:] == [Row(prompt="a ", data_source="sums", extra={"note": "b "})]
     assert producer.unrewarded.describe() is None

@@ -123,7 +123,7 @@ def test_a_named_source_needs_a_ground_truth_only_if_its_own_reward_does(configu
 
 def test_a_sources_name_replaces_the_rows_own_which_stays_in_extra(configure, tmp_path):
     write_jsonl(tmp_path / "c.jsonl", [{"prompt": "c", "Data Source": "own"}])
-    assert Producer(configure({"file": "c.jsonl", "data_source": "given"}, "c.jsonl")).train == [
+    assert Producer(configure({"file": "c.jsonl", "data_source": "given"}, "c.jsonl")).train[:] == [
         Row(prompt="c", data_source="given", extra={"original_data_source": "own"}),
         Row(prompt="c", data_source="own"),
     ]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from infra.settings.load import load_config
-from producers.data.dataset import read_rows
+from producers.data.dataset import rows_of
 from reward_workers.scorer import PendingSample
 from tests.support.agents import SAMPLE_META, rollouts
 from tests.support.parts import ROOT
@@ -32,7 +32,9 @@ class Example:
 
     def rows(self, part="train"):
         data = self.config.data
-        return [row for _, row in read_rows(getattr(data, part), data.columns, needs_ground_truth=False)]
+        return [
+            row for source in getattr(data, part) for _, row in rows_of(source, data.columns, needs_ground_truth=False)
+        ]
 
     async def play(self, row, *policies):
         """Run one rollout of the row for each policy, at the same time, and return their trajectories."""
