@@ -9,6 +9,7 @@ from benchmarks.report import HEADER
 USUAL = (
     "scoring",
     "scaling",
+    "sharing",
     "code_tests",
     "gateway",
     "reward_model",

@@ -21,6 +21,18 @@ def waits(sample: Any) -> float:
     return 1.0
 
 
+def spins(sample: Any) -> float:
+    end = time.thread_time() + 0.005
+    while time.thread_time() < end:
+        pass
+    return 1.0
+
+
+def sleeps(sample: Any) -> float:
+    time.sleep(sample.extra["seconds"])
+    return 1.0
+
+
 async def slow_judge(sample: Any, seconds: float) -> float:
     """Its scores differ within every group, so that every step has the same work."""
     await asyncio.sleep(seconds)

@@ -193,6 +193,11 @@ class PoolScorer:
         """Return whether any reward must see this sample together with the rest of its group."""
         return meta.size > 1 and any(runner.info.scope != "sample" for runner in self._rewards.values())
 
+    @property
+    def has_only_optional_groups(self) -> bool:
+        """Whether every reward can also score a part of a group, as a TRL function can."""
+        return all(runner.info.scope != "group" for runner in self._rewards.values())
+
     def failed_score(self, meta: SampleMeta, error: str) -> ScoreMessage:
         """Return the score of a sample that cannot be given to the rewards at all."""
         pools = self.choice.pool_count(meta)

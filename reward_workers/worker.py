@@ -28,6 +28,7 @@ from infra.streams.meter import WorkTotals
 from infra.tasks import gather_or_cancel, race
 from reward_workers.choice import RewardChoice
 from reward_workers.scorer import PendingSample, PoolScorer
+from reward_workers.split_groups import keep_completing_split_groups
 from reward_workers.withdrawal import keep_withdrawing
 
 _MAX_WAITING_GROUPS = 4096
@@ -77,6 +78,8 @@ class RewardWorker:
             consumers.append(consume(self._groups, handler, stop))
             background.append(keep_withdrawing(self._groups, handler.room, self._scorer))
             self._trajectories.gathers, self._trajectories.restriction = True, self._limit_gathering
+            if self._scorer.has_only_optional_groups:
+                background.append(keep_completing_split_groups(self._broker, self._groups.stream, self._groups.group))
         identity = WorkerReport(
             name=self._trajectories.name, stage=SCORING, pool=self._pool.name, fingerprint=self._scorer.fingerprint
         )

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from infra.errors import InputError, RunError
@@ -83,9 +83,12 @@ class TrainerLease:
         if fields := [field for field, meta in (await stored_groups(broker)).items() if not is_needed(meta)]:
             await broker.script("discard", [keys.large_values, keys.state], [self._owner_id, *fields])
 
-    async def empty_redis(self, pools: Iterable[Pool]) -> None:
+    async def empty_redis(self, pools: Sequence[Pool]) -> None:
         """Delete all that Redis holds of the run, and keep the lease."""
-        await self._broker.call("DEL", *self._broker.keys.contents(pools))
+        broker, cursor = self._broker, None
+        await broker.call("DEL", *broker.keys.contents(pools))
+        while cursor != b"0":  # Without their leases, clients notice that their samples are gone, and send them again.
+            cursor = await broker.script("sweep", [broker.keys.state], [broker.keys.client("*"), cursor or 0])
         await self._run_script("acquire")
 
     async def _acquire(self) -> bool:

@@ -17,7 +17,7 @@ from infra.serving.waits import WaitTracker, current_share
 from infra.settings.schema import ServerSettings
 from infra.streams.broker import Broker
 from infra.streams.causes import is_denial
-from infra.streams.sharing_keys import SHARED_QUOTA, shared_quota
+from infra.streams.keys import SHARED_QUOTA, shared_quota
 from infra.tasks import race
 
 log = logging.getLogger(__name__)

@@ -22,13 +22,13 @@ from infra.errors import InputError
 from infra.messages.codec import Fields
 from infra.streams.address import Address
 from infra.streams.causes import is_outage, mistake_behind
-from infra.streams.sharing_keys import SharingKeys
+from infra.streams.keys import Keys
 
 log = logging.getLogger(__name__)
 
 ScriptName = Literal[
-    "append", "cache", "cancel", "compact", "device", "discard", "finish", "heartbeat", "lease", "lock", "move", "now",
-    "quota", "reclaim", "release", "renew", "sort", "submit", "take", "withdraw",
+    "append", "cache", "cancel", "compact", "complete", "device", "discard", "finish", "heartbeat", "lease", "lock",
+    "move", "now", "quota", "reclaim", "release", "renew", "sort", "submit", "sweep", "take", "withdraw",
 ]  # fmt: skip
 """The scripts in the folder `lua`. Each describes its keys and arguments at its top.
 
@@ -57,7 +57,7 @@ class Broker:
     """
 
     def __init__(self, url: str, run: str, lease: float = 30.0) -> None:
-        self.keys = SharingKeys(run)
+        self.keys = Keys(run)
         self.url = url
         self.lease = lease
         """The seconds within which a dead worker's work is taken over: `redis.lease`."""

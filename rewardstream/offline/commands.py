@@ -1,6 +1,7 @@
 """The commands `eval`, `rescore` and `jobs`. `eval` and `rescore` hand their work to a job worker if one runs."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import logging
@@ -9,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from redis.exceptions import RedisError
+from redis.exceptions import NoPermissionError, RedisError
 
 from infra.errors import InputError, RunError
 from infra.settings.config import Config
@@ -111,6 +112,17 @@ async def list_jobs(config: Config) -> None:
 async def retry_jobs(config: Config, ids: Sequence[str]) -> None:
     async with connected_to_run(config, show):
         show(f"{await _with_queue(config, lambda jobs: jobs.retry(ids))} jobs are queued again.")
+
+
+async def delete_jobs(config: Config) -> None:
+    """Delete a run's jobs when it starts afresh. On a Cluster, or without permission to use RQ, it can have none."""
+
+    def clear(jobs: JobQueue) -> None:
+        with contextlib.suppress(NoPermissionError):
+            jobs.clear()
+
+    with contextlib.suppress(InputError):
+        await _with_queue(config, clear)
 
 
 async def _with_queue(config: Config, action: Callable[[JobQueue], T]) -> T:

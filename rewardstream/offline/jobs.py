@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import redis
-from redis.exceptions import NoPermissionError, RedisError
+from redis.exceptions import RedisError
 from rq import Queue, Worker
 from rq.command import send_command
 from rq.exceptions import InvalidJobOperation, NoSuchJobError
@@ -191,12 +191,6 @@ class JobQueue:
         return (
             progress.phase == "done" and progress.policy_version >= self._config.trainer.steps and not self._queue.count
         )
-
-
-def delete_jobs(config: Config) -> None:
-    """Delete a run's jobs when the run starts afresh. On a Cluster, or without permission for RQ, it can have none."""
-    with contextlib.suppress(InputError, NoPermissionError):
-        JobQueue(config).clear()
 
 
 def has_a_job_worker(config: Config) -> bool:

@@ -85,6 +85,9 @@ class _LocalRun:
         with claimed(config, self._broker):
             async with TrainerLease(self._broker) as lease:
                 if fresh:
+                    from rewardstream.offline.commands import delete_jobs
+
+                    await delete_jobs(config)
                     await lease.empty_redis(config.pools)
                     return True
                 record = await open_record(config, self._broker)

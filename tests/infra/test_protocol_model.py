@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import Counter
 from dataclasses import dataclass, field
 
 from hypothesis import settings
@@ -10,6 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from infra.streams.broker import Broker
 from infra.streams.consumer import SHARED_DELIVERIES, Consumer, OutputEntry
+from infra.streams.fair_consumer import FairConsumer
+from infra.streams.shares import share_of
 
 LEASE = 1000  # Long enough that only the rule `expire` makes an entry expire.
 GROUPS = ("pool:a", "pool:a", "pool:a", "trainer", "shadow:s")
@@ -165,3 +168,145 @@ def test_redis_and_the_model_agree_after_every_operation(any_server, request):
     is_real = "fakeredis" not in request.node.name
     chosen = settings(max_examples=20 if is_real else 5, stateful_step_count=60)
     run_state_machine_as_test(lambda: ProtocolModel(any_server, trims_exactly=is_real), settings=chosen)
+
+
+CLIENTS = ("", "team@1", "team@2", "@3", "released")  # The run, clients with leases, and a client of release 0.1.
+SENDERS, POOLS = st.sampled_from(CLIENTS), ("pool:a", "pool:a", "pool:b")
+POOL_WORKERS = st.integers(0, len(POOLS) - 1)
+
+
+class QueueModel(RuleBasedStateMachine):
+    """A model of the shares' queues and of cancelling. Each entry is in one state for each pool."""
+
+    def __init__(self, server):
+        super().__init__()
+        self.runner, self.client = asyncio.Runner(), server.client
+        self.broker = Broker(server.url, secrets.token_hex(4), LEASE)
+        self.keys, self.stream = self.broker.keys, self.broker.keys.trajectories
+        self.runner.run(self.broker.create_groups((self.stream, pool) for pool in POOLS))
+        self.workers = [FairConsumer(self.broker, self.stream, pool) for pool in POOLS]
+        self.sent, self.cancelled, self.results = {}, set(), []
+        self.leases = dict.fromkeys(CLIENTS[1:4], 0)
+        # "unread", "queued", "done", or the name of the worker that has the entry.
+        self.states = {pool: {} for pool in POOLS}
+        for client in self.leases:
+            self.client.set(self.lease_key(client), 0)
+
+    def teardown(self):
+        self.runner.run(self.broker.__aexit__())
+        self.runner.close()
+
+    @rule(senders=st.lists(SENDERS, min_size=1, max_size=4))
+    def publish(self, senders):
+        for sender in senders:
+            fields = {"group": f"g-{len(self.sent)}", "round": self.leases.get(sender, 0), "filler": bytes(4100)}
+            entry_id = self.client.xadd(self.stream, fields | ({"reply": sender} if sender else {}))
+            self.sent[entry_id] = sender, fields["round"]
+            for states in self.states.values():
+                states[entry_id] = "unread"
+
+    @rule(client=st.sampled_from(CLIENTS[1:4]))
+    def lose_the_lease(self, client):
+        self.client.delete(self.lease_key(client))
+        self.cancelled |= {entry_id for entry_id, (sender, _) in self.sent.items() if sender == client}
+        self.leases[client] += 1
+        self.client.set(self.lease_key(client), 0)
+
+    @rule(client=st.sampled_from(CLIENTS[1:4]), place=st.integers(0, 9))
+    def cancel_a_group(self, client, place):
+        ids = list(self.sent)
+        wanted = [n for n, each in enumerate(ids) if self.sent[each][0] == client and each not in self.cancelled]
+        if wanted:
+            self.cancelled.add(ids[number := wanted.pop(place % len(wanted))])
+            args = [60_000, min(wanted, default=len(ids)), number]
+            self.runner.run(self.broker.script("cancel", [f"{self.lease_key(client)}:cancelled"], args))
+
+    @rule(who=POOL_WORKERS)
+    def sort(self, who):
+        states = self.states[POOLS[who]]
+        for entry_id in self.in_state(who, "unread"):
+            states[entry_id] = "done" if entry_id in self.cancelled else "queued"
+        assert self.runner.run(self.workers[who].queues()) == Counter(map(self.share, self.in_state(who, "queued")))
+
+    @rule(who=POOL_WORKERS, sender=SENDERS, count=COUNTS)
+    def take(self, who, sender, count):
+        worker, share, expected = self.workers[who], share_of(sender.encode()), []
+        for entry_id in self.in_state(who, "queued"):
+            if self.share(entry_id) == share and len(expected) < count:
+                self.states[worker.group][entry_id] = "done" if entry_id in self.cancelled else worker.name
+                expected += [entry_id] * (entry_id not in self.cancelled)
+        worker._ledger.divide({share: count}, count)
+        assert [entry.id for entry in self.runner.run(worker.take([(share, count)]))] == expected
+
+    @rule(who=POOL_WORKERS, count=COUNTS)
+    def read_in_order(self, who, count):
+        worker = self.workers[who]
+        if expected := self.in_state(who, "unread")[:count]:
+            assert [entry.id for entry in self.runner.run(Consumer.read(worker, count, 0.001))] == expected
+            self.states[worker.group] |= dict.fromkeys(expected, worker.name)
+
+    @rule(who=POOL_WORKERS)
+    def withdraw_cancelled(self, who):
+        worker = self.workers[who]
+        expected = self.cancelled.intersection(worker.held)
+        self.runner.run(worker.withdraw_cancelled(older_than=0))
+        assert {entry_id for entry_id, work in worker.work.items() if work.is_withdrawn} == expected
+        worker.let_go(expected)
+        self.states[worker.group] |= dict.fromkeys(expected, "done")
+
+    @rule(who=POOL_WORKERS, count=COUNTS)
+    def return_to_queues(self, who, count):
+        worker = self.workers[who]
+        ids = list(worker.held)[-count:]
+        self.runner.run(worker.return_to_queues(ids))
+        self.states[worker.group] |= dict.fromkeys(set(ids).intersection(self.in_state(who, worker.name)), "queued")
+
+    @rule(frozen=st.integers(0, 1))
+    def take_over(self, frozen):
+        """The frozen worker goes on believing that it holds its entries. Queued entries are not taken over."""
+        slow, worker = self.workers[frozen], self.workers[1 - frozen]
+        expected = [entry_id for entry_id in self.in_state(frozen, slow.name) if entry_id not in worker.held]
+        for entry_id in expected:
+            self.client.xclaim(self.stream, slow.group, slow.name, 0, [entry_id], 1000 * LEASE, None, 1, justid=True)
+        assert [entry.id for entry in self.runner.run(worker.reclaim(1000))[0]] == expected
+        self.states[worker.group] |= dict.fromkeys(expected, worker.name)
+
+    @rule(who=POOL_WORKERS, count=COUNTS)
+    def finish(self, who, count):
+        worker, states = self.workers[who], self.states[POOLS[who]]
+        for entry_id in list(worker.held)[-count:]:
+            result = f"{worker.name} {entry_id}".encode()
+            worker.finish(entry_id, [OutputEntry(self.keys.scores, {b"r": result})])
+            self.results += [result] * (states[entry_id] != "done")
+            states[entry_id] = "done"
+        self.runner.run(worker._flush())
+
+    @invariant()
+    def redis_agrees(self):
+        assert [fields[b"r"] for _, fields in self.client.xrange(self.keys.scores)] == self.results
+        stored = {entry_id for entry_id, _ in self.client.xrange(self.stream)}
+        for pool, states in self.states.items():
+            owners = {
+                entry_id: b"queue:" + self.share(entry_id) if state == "queued" else state.encode()
+                for entry_id, state in states.items()
+                if state not in ("unread", "done")
+            }
+            found = self.client.xpending_range(self.stream, pool, "-", "+", 1000)
+            assert {pending["message_id"]: pending["consumer"] for pending in found} == owners
+            unfinished = {entry_id for entry_id, state in states.items() if state != "done"}
+            assert unfinished <= stored
+            assert self.runner.run(self.broker.backlog(self.stream, pool)) == len(unfinished)
+
+    def in_state(self, who, state):
+        return [entry_id for entry_id, found in self.states[POOLS[who]].items() if found == state]
+
+    def share(self, entry_id):
+        return share_of(self.sent[entry_id][0].encode())
+
+    def lease_key(self, client):
+        return self.keys.client(f"{client}:{self.leases[client]}")
+
+
+def test_the_queues_in_redis_and_their_model_agree_after_every_operation(any_server, request):
+    chosen = settings(max_examples=3 if "fakeredis" in request.node.name else 15, stateful_step_count=50)
+    run_state_machine_as_test(lambda: QueueModel(any_server), settings=chosen)

@@ -75,10 +75,10 @@ COMMANDS = {
     "": ((), {"--version": False}),
     "init": (("one",), {}),
     "run": (ON_A_CONFIG, {"--fresh": False}),
-    "producer": (ON_A_CONFIG, {}),
-    "agent-worker": (ON_A_CONFIG, {"--replica": 0}),
-    "reward-worker": (ON_A_CONFIG, {"--pool": None, "--replica": 0, "--debug": False}),
-    "trainer": (ON_A_CONFIG, {"--fresh": False}),
+    "producer": (ON_A_CONFIG, {"--fail-on-signal": False}),
+    "agent-worker": (ON_A_CONFIG, {"--replica": 0, "--fail-on-signal": False}),
+    "reward-worker": (ON_A_CONFIG, {"--pool": None, "--replica": 0, "--debug": False, "--fail-on-signal": False}),
+    "trainer": (ON_A_CONFIG, {"--fresh": False, "--fail-on-signal": False}),
     "score": (
         ("one",),
         {"--reward": MANY, "--config": None, "--workers": None, "--timeout": None}
@@ -90,7 +90,7 @@ COMMANDS = {
     "dashboard": (ON_A_CONFIG, {"--port": 8765, "--host": "127.0.0.1"}),
     "eval": (ON_A_CONFIG, {"--checkpoint": None, "--here": False, "--queue": False}),
     "rescore": (ON_A_CONFIG, {"--reward": MANY, "--here": False, "--queue": False}),
-    "jobs work": (ON_A_CONFIG, {"--until-done": False}),
+    "jobs work": (ON_A_CONFIG, {"--until-done": False, "--fail-on-signal": False}),
     "jobs list": (ON_A_CONFIG, {}),
     "jobs retry": (ON_A_CONFIG, {"--id": MANY}),
     "dead list": (ON_A_CONFIG, {}),

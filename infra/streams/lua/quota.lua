@@ -28,19 +28,20 @@ local POLL = 10
 local LONGEST_WAIT = 500 -- A request that ends may give tokens back, so a waiting caller asks again by then.
 local GRACE = 100 -- How late a waiting caller may ask again without losing its turn.
 local LEAD = 50 -- How far a run may get ahead of another. Strict turns would waste part of a large quota.
+local CREDIT = 250 -- How much of its lag a run keeps when it stops waiting, as it does between two requests.
 local CLOCK_STEP = 2 -- The clock counts whole ms, so a request that starts this late does not delay the next one.
 
 local now, run, id = clock(KEYS[4]), ARGV[2], ARGV[3]
 local state = redis.call('HMGET', KEYS[1], 'requests', 'tokens', 'served')
 local requests, tokens, served = tonumber(state[1]) or 0, tonumber(state[2]) or 0, tonumber(state[3]) or 0
 
--- A run that has not been waiting gets no credit for that time.
-local used, waits_until, least_used_by_others = served, 0, math.huge
+-- A run that has not been waiting gets little credit for that time.
+local used, waits_until, least_used_by_others = served - CREDIT, 0, math.huge
 local runs = redis.call('HGETALL', KEYS[3])
 for i = 1, #runs, 2 do
   local its_used, its_until = runs[i + 1]:match('(%S+) (%S+)')
   its_used, its_until = tonumber(its_used), tonumber(its_until)
-  if its_until <= now and its_used <= served then
+  if its_until <= now and its_used <= served - CREDIT then
     redis.call('HDEL', KEYS[3], runs[i])
   elseif runs[i] == run then
     used, waits_until = its_used, its_until
