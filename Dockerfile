@@ -10,10 +10,10 @@ RUN apt-get update \
 COPY constraints.txt /source/
 RUN pip install --no-cache-dir --constraint /source/constraints.txt torch
 COPY . /source
-RUN pip install --no-cache-dir --constraint /source/constraints.txt /source \
+RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[s3]' \
     && useradd --uid 1000 --create-home rewardstream \
     && rewardstream init /project \
-    && install -d -o rewardstream -g rewardstream /runs /cache
+    && install -d -o rewardstream -g rewardstream /runs /weights /copies /cache
 
 USER 1000:1000
 ENV HF_HOME=/cache PYTHONUNBUFFERED=1

@@ -15,10 +15,10 @@ services:
       HOME: /tmp
       USER: vllm
     volumes:
-      - runs:/runs:ro # the weights, under the same path as in the agent workers
+      - copies:/copies:ro # the weights, under the same path as in the agent workers
       - cache:/cache
     depends_on:
-      producers: {condition: service_started} # Its image sets the owner of the volumes.
+      agent_workers: {condition: service_started} # Its image sets the owner of the volumes.
     user: "1000:1000"
     shm_size: 8gb
     restart: on-failure
@@ -31,7 +31,10 @@ services:
     environment: *environment
 
   agent_workers:
-    environment: *environment
+    environment:
+      <<: *environment
+      REWARDSTREAM_TRAINER__WEIGHTS_CACHE: /copies
+    volumes: ["copies:/copies"]
 
   trainer:
     environment: *environment
@@ -43,3 +46,6 @@ services:
 
   jobs:
     environment: *environment
+
+volumes:
+  copies:

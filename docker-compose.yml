@@ -9,13 +9,15 @@ x-environment: &environment
   REWARDSTREAM_RUN: ${RUN:-quickstart}
   GOMP_SPINCOUNT: "2000" # Idle threads must soon stop spinning on cores that other containers need.
 
+# The weights go through a volume of the trainer and the agent workers, unless WEIGHTS_URL names an object store.
+x-weights: &weights
+  <<: *environment
+  REWARDSTREAM_TRAINER__WEIGHTS_URL: ${WEIGHTS_URL:-file:///weights}
+
 x-role: &role
   build: .
   environment: *environment
   env_file: [{path: .env, required: false}] # for HF_TOKEN, or a judge's API key
-  volumes:
-    - runs:/runs
-    - cache:/cache
   depends_on:
     redis: {condition: service_healthy}
   user: "1000:1000"
@@ -48,19 +50,25 @@ services:
   agent_workers:
     <<: *role
     command: [rewardstream, agent-worker, config.yaml]
+    environment: *weights
+    volumes: ["weights:/weights:ro", "cache:/cache"]
 
   reward_workers:
     <<: *role
     command: [rewardstream, reward-worker, config.yaml]
+    volumes: ["cache:/cache"]
 
   trainer:
     <<: *role
     command: [rewardstream, trainer, config.yaml]
+    environment: *weights
+    volumes: ["runs:/runs", "weights:/weights", "cache:/cache"]
     stop_grace_period: 10m # time to finish the step and save a checkpoint
 
   jobs:
     <<: *role
     command: [rewardstream, jobs, work, --until-done, config.yaml]
+    volumes: ["runs:/runs", "cache:/cache"]
     stop_grace_period: 10m # time to finish the job
 
   # The HTTP API. It starts only when it is named: docker compose up server reward_workers
@@ -69,7 +77,6 @@ services:
     profiles: [server]
     command: [rewardstream, serve, config.yaml, --host, 0.0.0.0, --port, "8080"]
     env_file: [{path: tokens.env, required: false}] # the teams' tokens, which no other service sees
-    volumes: []
     ports: ["${SERVER_ADDRESS:-127.0.0.1:8080}:8080"]
     healthcheck:
       test: [CMD, python, -c, "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8080); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
@@ -81,5 +88,6 @@ services:
 
 volumes:
   redis:
-  runs:
-  cache:
+  runs: # the output folder
+  weights:
+  cache: # downloaded models, so that each is fetched once

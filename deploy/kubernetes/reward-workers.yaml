@@ -26,5 +26,5 @@ spec:
             - {name: REWARDSTREAM_REDIS__URL, value: "redis://:$(REDIS_PASSWORD)@rewardstream-redis:6379"}
           resources: {requests: {cpu: 500m, memory: 256Mi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-          volumeMounts: [{name: runs, mountPath: /runs}]
-      volumes: [{name: runs, persistentVolumeClaim: {claimName: rewardstream-runs}}]
+          volumeMounts: [{name: cache, mountPath: /cache}]
+      volumes: [{name: cache, emptyDir: {}}]

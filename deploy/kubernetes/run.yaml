@@ -27,8 +27,8 @@ spec:
             - {name: REWARDSTREAM_REDIS__URL, value: "redis://:$(REDIS_PASSWORD)@rewardstream-redis:6379"}
           resources: {requests: {cpu: 100m, memory: 512Mi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-          volumeMounts: [{name: runs, mountPath: /runs}]
-      volumes: [{name: runs, persistentVolumeClaim: {claimName: rewardstream-runs}}]
+          volumeMounts: [{name: cache, mountPath: /cache}]
+      volumes: [{name: cache, emptyDir: {}}]
 ---
 apiVersion: batch/v1
 kind: Job
@@ -50,15 +50,15 @@ spec:
         - name: agent-workers
           image: rewardstream
           command: [rewardstream, agent-worker, --fail-on-signal, config.yaml]
-          envFrom: [configMapRef: {name: rewardstream}]
+          envFrom: [configMapRef: {name: rewardstream}, secretRef: {name: rewardstream-weights}]
           env:
             - name: REDIS_PASSWORD
               valueFrom: {secretKeyRef: {name: rewardstream-redis, key: password}}
             - {name: REWARDSTREAM_REDIS__URL, value: "redis://:$(REDIS_PASSWORD)@rewardstream-redis:6379"}
           resources: {requests: {cpu: "1", memory: 2Gi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-          volumeMounts: [{name: runs, mountPath: /runs}]
-      volumes: [{name: runs, persistentVolumeClaim: {claimName: rewardstream-runs}}]
+          volumeMounts: [{name: cache, mountPath: /cache}]
+      volumes: [{name: cache, emptyDir: {}}]
 ---
 apiVersion: batch/v1
 kind: Job
@@ -80,34 +80,15 @@ spec:
         - name: trainer
           image: rewardstream
           command: [rewardstream, trainer, --fail-on-signal, config.yaml]
-          envFrom: [configMapRef: {name: rewardstream}]
+          envFrom: [configMapRef: {name: rewardstream}, secretRef: {name: rewardstream-weights}]
           env:
             - name: REDIS_PASSWORD
               valueFrom: {secretKeyRef: {name: rewardstream-redis, key: password}}
             - {name: REWARDSTREAM_REDIS__URL, value: "redis://:$(REDIS_PASSWORD)@rewardstream-redis:6379"}
           resources: {requests: {cpu: "2", memory: 4Gi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-          volumeMounts: [{name: runs, mountPath: /runs}]
-      volumes: [{name: runs, persistentVolumeClaim: {claimName: rewardstream-runs}}]
----
-apiVersion: batch/v1
-kind: Job
-metadata:
-  name: rewardstream-jobs
-spec:
-  parallelism: 1
-  backoffLimit: 100 # Evictions count as failures too.
-  template:
-    metadata:
-      labels: {app.kubernetes.io/name: rewardstream, app.kubernetes.io/component: jobs}
-    spec:
-      restartPolicy: OnFailure
-      terminationGracePeriodSeconds: 600
-      enableServiceLinks: false # The links' REWARDSTREAM_ variables would be read as settings.
-      automountServiceAccountToken: false
-      securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000}
-      containers:
-        - name: jobs
+          volumeMounts: [{name: runs, mountPath: /runs}, {name: cache, mountPath: /cache}]
+        - name: jobs # It reads checkpoints and the archive, so it runs beside the trainer.
           image: rewardstream
           command: [rewardstream, jobs, work, --until-done, --fail-on-signal, config.yaml]
           envFrom: [configMapRef: {name: rewardstream}]
@@ -117,5 +98,7 @@ spec:
             - {name: REWARDSTREAM_REDIS__URL, value: "redis://:$(REDIS_PASSWORD)@rewardstream-redis:6379"}
           resources: {requests: {cpu: 100m, memory: 2Gi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-          volumeMounts: [{name: runs, mountPath: /runs}]
-      volumes: [{name: runs, persistentVolumeClaim: {claimName: rewardstream-runs}}]
+          volumeMounts: [{name: runs, mountPath: /runs}, {name: cache, mountPath: /cache}]
+      volumes:
+        - {name: runs, persistentVolumeClaim: {claimName: rewardstream-runs}}
+        - {name: cache, emptyDir: {}}

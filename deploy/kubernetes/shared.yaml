@@ -5,13 +5,13 @@ metadata:
 data:
   REWARDSTREAM_RUN: quickstart # The stream's name in keda.yaml must contain the same name.
   REWARDSTREAM_OUTPUT: /runs/quickstart
-  HF_HOME: /runs/.cache
+  HF_HOME: /cache
 ---
-# The trainer and the agent workers share this volume, so its storage class must allow several nodes.
+# The output folder. Only the trainer's pod mounts it, because the weights go through an object store.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   name: rewardstream-runs
 spec:
-  accessModes: [ReadWriteMany]
+  accessModes: [ReadWriteOnce]
   resources: {requests: {storage: 50Gi}}

@@ -16,6 +16,7 @@ from infra.streams.sharing_keys import SharingKeys as Keys
 from tests.support.files import read_jsonl, step_lines, write_project
 from tests.support.parts import ROOT, missing, program
 from tests.support.processes import Commands, free_port, wait_for
+from tests.support.s3 import BUCKET
 from tests.support.serving import ScoringServer
 
 ROLES = ("producers", "agent_workers", "reward_workers", "trainer", "jobs")
@@ -45,13 +46,23 @@ def test_services_can_be_scaled_and_none_is_root_or_published(files, monkeypatch
     config = load_config(ROOT / "rewardstream/quickstart/config.yaml")
     assert (str(config.output), config.rollout.urls) == ("/runs/quickstart", ["http://vllm:8000"] * len(files))
 
+    def users_of(path):
+        return {name for name in found for volume in found[name].get("volumes", []) if volume["target"] == str(path)}
+
+    assert users_of("/runs") == {"trainer", "jobs"} and "volumes" not in found["producers"]
+    assert users_of(config.trainer.weights_url.get_secret_value().removeprefix("file://")) == {
+        "trainer",
+        "agent_workers",
+    }
+    assert users_of(config.trainer.weights_cache) == ({"agent_workers", "vllm"} if files else set())
+
 
 def test_the_overrides_in_the_docs_are_valid(tmp_path):
     project, sandbox = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
     (tmp_path / "a.yml").write_text(project)
     (tmp_path / "b.yml").write_text(sandbox)
     worker = services(tmp_path / "a.yml", tmp_path / "b.yml")["reward_workers"]
-    assert {volume["target"] for volume in worker["volumes"]} == {"/runs", "/cache", "/project"}
+    assert {volume["target"] for volume in worker["volumes"]} == {"/cache", "/project"}
     assert worker["security_opt"]
 
 
@@ -64,6 +75,14 @@ def test_the_manifests_fit_their_schemas_and_their_commands_parse(monkeypatch):
     manifests = [manifest for name in listed for manifest in YAML(typ="safe").load_all(folder / name)]
     for manifest in (manifest for manifest in manifests if not manifest["apiVersion"].startswith("keda")):
         kubernetes_validate.validate(manifest, "1.33", strict=True)
+    pods = {
+        each["metadata"]["name"]: each["spec"]["template"]["spec"]
+        for each in manifests
+        if "template" in each.get("spec", {})
+    }
+    assert [name for name, pod in pods.items() if "rewardstream-runs" in str(pod)] == ["rewardstream-trainer"]
+    with_store = {name for name, pod in pods.items() if "rewardstream-weights" in str(pod)}
+    assert with_store == {"rewardstream-trainer", "rewardstream-agent-workers"}
     by_kind = {manifest["kind"]: manifest for manifest in manifests if "server" not in manifest["metadata"]["name"]}
     for name, value in by_kind["ConfigMap"]["data"].items():
         monkeypatch.setenv(name, value)
@@ -120,7 +139,10 @@ def test_the_kubernetes_server_leaves_the_service_while_redis_is_down_but_is_not
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_reward_workers_scale_from_one_to_four_and_back_during_a_run(tmp_path, tiny_model, installed_program):
+def test_reward_workers_scale_from_one_to_four_and_back_during_a_run(
+    tmp_path, tiny_model, installed_program, s3, monkeypatch
+):
+    monkeypatch.setenv("WEIGHTS_URL", s3.url(f"{BUCKET}/compose"))
     found, port = services(), str(free_port())
     rewards = {"letters": {"use": "rewards.py:letters", "kwargs": {"seconds": 0.12}}}
     write_project(tmp_path, tiny_model, rewards=rewards, trainer={"steps": 30, "groups_per_step": 4})
@@ -130,7 +152,9 @@ def test_reward_workers_scale_from_one_to_four_and_back_during_a_run(tmp_path, t
         service = found[name]
         changed = {k: v.replace("@redis:6379", f"@127.0.0.1:{port}") for k, v in service["environment"].items()}
         assert service["command"][0] == "rewardstream"
-        return roles.start(*service["command"][1:], env=changed | {"REWARDSTREAM_OUTPUT": str(tmp_path / "out")})
+        has_output = any(volume["target"] == "/runs" for volume in service.get("volumes", []))
+        changed["REWARDSTREAM_OUTPUT"] = str(tmp_path / ("out" if has_output else "unmounted"))
+        return roles.start(*service["command"][1:], env=changed)
 
     def rate(steps):
         first = len(step_lines(tmp_path)) + 1
@@ -158,6 +182,7 @@ def test_reward_workers_scale_from_one_to_four_and_back_during_a_run(tmp_path, t
         assert [role.wait(200) for role in started] == [0] * 5, [role.log.read_text() for role in started]
         assert up("reward_workers").wait(60) == 0, "one that is started late ends too"
     print(f"samples a second: {alone:.1f}, {together:.1f}, {alone_again:.1f}")
+    assert not (tmp_path / "unmounted").exists()
     assert together > 2 * max(alone, alone_again)
     assert [(line["step"], line["samples/trained"]) for line in step_lines(tmp_path)] == [(n, 16) for n in range(1, 31)]
     calls = Counter(call["row"] for call in read_jsonl(tmp_path / "calls.jsonl") if call["row"] >= 0)
