@@ -14,7 +14,10 @@ from trainer.reporting.timing import StepTimer
 
 @dataclass(frozen=True)
 class TrainingLoop:
-    """The steps of a run, from the current one to the last. `trainer/session.py` builds the parts."""
+    """The steps of a run, from the current one to the last. `trainer/session.py` builds the parts.
+
+    The publisher and the checkpointer only copy tensors here. They write them in the background, during the next step.
+    """
 
     state: RunState
     batches: BatchSource

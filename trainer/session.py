@@ -1,6 +1,7 @@
 """Building the trainer's parts, and running the training loop together with the tasks that read and watch Redis."""
 
 import asyncio
+import contextlib
 import logging
 
 from infra.messages.types import Progress
@@ -8,13 +9,13 @@ from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.streams.meter import WorkTotals
 from infra.tasks import StopSignal, gather_or_cancel, race
-from infra.weights.store import open_weight_store
 from trainer.batches.outdated import outdated_scores
 from trainer.batches.reader import GroupReader
 from trainer.batches.waits import WaitMeter
 from trainer.checkpoints.run_state import RunState
 from trainer.control.batch_source import BatchSource, StopRequested, TooManyFailures
 from trainer.control.checkpointer import Checkpointer, OnCheckpoint
+from trainer.control.delivery import Delivery, open_delivery
 from trainer.control.device import TrainerDevice
 from trainer.control.evaluator import Evaluator
 from trainer.control.publisher import Publisher
@@ -61,18 +62,23 @@ class TrainerSession:
         state.record.save(state.output)
         self._lease.claim(state.output.owner_id)
         await self._redis.set_up()
-        if not state.is_finished:
+        with contextlib.closing(open_delivery(self._config, self._broker, self._lease.fence)) as delivery:
             try:
-                await self._read_and_train()
+                await race(self._work(delivery), delivery.serve())
             except Exception as error:
                 self.reporter.write_stop(error)
                 raise
+
+    async def _work(self, delivery: Delivery) -> None:
+        state = self._state
+        if not state.is_finished:
+            await self._read_and_train(delivery)
         if state.is_finished:
             await self._redis.finish()
-            open_weight_store(self._config.output).clear()
+            await delivery.clear()
             log.info("finished at step %d. The model is in %s", state.step, state.output.final)
 
-    async def _read_and_train(self) -> None:
+    async def _read_and_train(self, delivery: Delivery) -> None:
         state, broker = self._state, self._broker
         # An earlier trainer's weights may be gone, so no worker may use them while this trainer loads its model.
         await self._redis.announce(Progress(policy_version=state.step))
@@ -80,13 +86,14 @@ class TrainerSession:
         reader = GroupReader(
             broker, state.needs, self.reporter.shadow_log.add, is_outdated, self._config.trainer.max_failed
         )
-        training_ended = asyncio.Event()
-        training = gather_or_cancel(self._train(self._build_loop(reader), training_ended), reader.serve(training_ended))
-        await race(training, self._redis.repair_after_data_loss(reader))
+        loop, training_ended = self._build_loop(reader, delivery), asyncio.Event()
+        training = gather_or_cancel(self._train(loop, training_ended), reader.serve(training_ended))
+        background = loop.publisher.serve(), loop.checkpointer.serve(), self._redis.repair_after_data_loss(reader)
+        await race(training, *background)
 
-    def _build_loop(self, reader: GroupReader) -> TrainingLoop:
+    def _build_loop(self, reader: GroupReader, delivery: Delivery) -> TrainingLoop:
         config, state = self._config, self._state
-        publisher = Publisher(config.trainer, state, self._engine, self._redis, self._lease, self._stop)
+        publisher = Publisher(config.trainer, state, self._engine, delivery, self._redis, self._lease, self._stop)
         batches = BatchSource(
             config, self._broker, state, reader, publisher, self._device, self._lease, self._stop, self._waits
         )

@@ -8,6 +8,7 @@ from infra.processes import worker_name
 from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.tasks import StopSignal, race
+from infra.weights.store import check_weight_store
 from trainer.checkpoints.rewind import rewind_if_needed
 from trainer.checkpoints.run_record import claimed, delete_results, open_record
 from trainer.checkpoints.run_state import RunState
@@ -34,6 +35,9 @@ async def train(
 
     async def work() -> None:
         nonlocal session
+        await check_weight_store(
+            config.trainer, for_writing=True
+        )  # An outage is waited out when the trainer publishes.
         async with TrainerLease(broker) as lease:
             if fresh:
                 delete_results(OutputFolder(config.output))

@@ -6,6 +6,8 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple, Self
 
+import torch
+
 from agent_workers.backends.sampler import Sampler
 from agent_workers.generation import BackendContext, Completion, GenerationRequest
 from infra.coordination.device_sharing import GENERATE, SharedDevice
@@ -13,7 +15,7 @@ from infra.models.loading import CPU, best_device, compute_dtype, load_base, mov
 from infra.models.pretrained import Pretrained
 from infra.processes import give_back_free_memory
 from infra.tasks import race, run_blocking
-from infra.weights.tensors import load_published
+from infra.weights.tensors import load_published, published_dtype
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,8 @@ class LocalBackend:
         """Load the model. A starting adapter arrives with the first publication, which precedes any sampling."""
         config = context.config
         self._device = best_device()
-        self._model = load_base(Pretrained(config.model.name), compute_dtype(self._device))
+        dtype = torch.promote_types(compute_dtype(self._device), published_dtype(config.rollout, self._device))
+        self._model = load_base(Pretrained(config.model.name), dtype)
         use_attention(self._model, config.model.attention)
         self._model.to(CPU if config.mode.colocate else self._device)
         self._shared_device = SharedDevice(context.broker, GENERATE, self._move) if config.mode.colocate else None

@@ -25,6 +25,7 @@ from tests.support.agents import serve
 from tests.support.files import write_code, write_project
 from tests.support.models import VOCABULARY, make_tokenizer
 from tests.support.parts import peer_command
+from tests.support.training import publish
 from tests.support.vllm import FakeVllm
 from trainer.engine.model import TrainedModel
 from trainer.engine.parallel.ranks import Ranks
@@ -74,7 +75,7 @@ class Training(Run):
     """The real trainer's model and a real agent worker, a step at a time."""
 
     async def publish(self, version):
-        self.publication_id = self.state.publish(version)
+        self.publication_id = publish(self.state, self.config.output, version).name
         await self.lease.publish(Progress(policy_version=version, weights=self.publication_id))
 
     async def sample(self, version):
@@ -231,7 +232,7 @@ async def test_the_stand_in_answers_as_the_real_server_does(url, train, model, t
     async with train() as run:  # which leaves the server awake, and without an adapter
         await run.sample(0)
     with_lora = load_config(run.config.path, [LORA])
-    publication_ids = run.publication_id, TrainedModel(EngineSettings.of(with_lora, None), Ranks()).publish(0)
-    folders = [run.config.output / "weights" / name for name in publication_ids]
+    adapter = publish(TrainedModel(EngineSettings.of(with_lora, None), Ranks()), run.config.output, 0)
+    folders = run.config.output / "weights" / run.publication_id, adapter
     async with FakeVllm(context=256) as fake:
         assert await observe(fake.url, *folders) == await observe(url, *folders)

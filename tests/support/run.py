@@ -5,6 +5,7 @@ instead, and can stop at an exact step. Tests about processes, signals or the co
 """
 
 import asyncio
+import contextlib
 import os
 import zlib
 from unittest import mock
@@ -17,15 +18,18 @@ from infra.tasks import StopSignal, gather_or_cancel, race
 from producers.producer import Producer
 from reward_workers.worker import RewardWorker
 from tests.support.files import read_jsonl, step_lines, write_jsonl, write_project
+from trainer.control.checkpointer import Checkpointer
 from trainer.engine.engine import start_engine
 from trainer.start import train
 
 
-async def run_roles(config, after_step=None, before_scoring=None):
+async def run_roles(config, after_step=None, before_scoring=None, worker_config=None):
     """Run the producer, an agent worker, a reward worker for each pool and the trainer, until the trainer ends.
 
-    `after_step(step)` is awaited after each checkpoint, and stops the run as SIGTERM would if it returns true.
-    The reward workers do not start until `before_scoring()` has returned.
+    `after_step(step)` is awaited after each checkpoint, and stops the run as SIGTERM would if it returns true. The
+    trainer waits for it, and so for each checkpoint, which it would otherwise not do.
+    The reward workers do not start until `before_scoring()` has returned. `worker_config` is the agent worker's, if
+    that differs.
     """
     stop, trainer_ended = StopSignal(), asyncio.Event()
 
@@ -34,13 +38,14 @@ async def run_roles(config, after_step=None, before_scoring=None):
             stop.set()
 
     async def run_trainer():
-        with mock.patch.dict(os.environ):  # start_engine sets the variables of torch.distributed
+        in_step = _checkpoints_in_step() if after_step else contextlib.nullcontext()
+        with mock.patch.dict(os.environ), in_step:  # start_engine sets the variables of torch.distributed
             async with start_engine(1) as engine:
                 await train(config, broker, engine, stop, on_checkpoint)
         trainer_ended.set()
 
     async def run_agent_worker():
-        worker = AgentWorker(config, broker, config.search)
+        worker = AgentWorker(worker_config or config, broker, config.search)
         await worker.start()
         await worker.serve(trainer_ended)
 
@@ -61,6 +66,17 @@ async def run_roles(config, after_step=None, before_scoring=None):
     async with Broker(config.redis.url.get_secret_value(), config.run) as broker:
         await broker.create_groups(broker.keys.training_groups(config.pools))
         await race(gather_or_cancel(run_trainer(), run_agent_worker(), run_reward_workers()), producer.serve(broker))
+
+
+def _checkpoints_in_step():
+    """Make the training loop wait for each checkpoint that it has begun."""
+    save_if_due = Checkpointer.save_if_due
+
+    async def save_and_wait(checkpointer, *args):
+        await save_if_due(checkpointer, *args)
+        await checkpointer.wait_until_saved()
+
+    return mock.patch.object(Checkpointer, "save_if_due", save_and_wait)
 
 
 def run_in_process(config_path, server, *overrides):

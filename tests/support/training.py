@@ -1,5 +1,7 @@
 """A checkpoint's way through the product's sampler and trainer, in one process."""
 
+import secrets
+
 import numpy as np
 import torch
 
@@ -9,6 +11,7 @@ from infra.messages.tokens import Tokens
 from infra.models.loading import load_base
 from infra.models.pretrained import Pretrained
 from infra.settings.schema import RolloutSettings
+from infra.weights.store import open_weight_store
 from tests.support.families import plain_log_probs
 from tests.support.learning import batch_of, flat, scored, settings_with
 from tests.support.models import make_tokenizer
@@ -39,6 +42,16 @@ def assert_sampled_from(model, groups):
         np.testing.assert_allclose(sequence.log_probs, expected, atol=1e-4)
 
 
+def publish(state, output, version):
+    """Write a `TrainedModel`'s weights to the output folder's weight store, and return the publication's folder."""
+    store, publication_id = open_weight_store(output), f"{version:06d}-{secrets.token_hex(4)}"
+    if weights := state.copy_weights():
+        with store.writing(publication_id) as folder:
+            weights.write(folder)
+        store.remove_old(publication_id)
+    return max((output / "weights").iterdir(), key=lambda folder: folder.stat().st_mtime_ns)
+
+
 class Training:
     """A trainer's state. The keywords beyond those named are `trainer` settings."""
 
@@ -67,11 +80,11 @@ class Training:
         return self.state.update(self._steps, batch, self._settings, 6).metrics
 
     def publish(self):
-        return self._output / "weights" / self.state.publish(self._steps)
+        return publish(self.state, self._output, self._steps)
 
     def checkpoint(self):
         (folder := self._output / "checkpoint").mkdir(parents=True)
-        self.state.save_checkpoint(folder)
+        self.state.begin_checkpoint(folder).result()
         return folder
 
     def weights(self):

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from infra.settings.schema import RolloutSettings
+from infra.weights.store import open_weight_store
 from tests.support.learning import (
     LENGTHS,
     TEMPERATURE,
@@ -55,11 +56,16 @@ def run(name, parallel, model, folder, ranks, checkpoint=None):
     if not checkpoint:
         state.update(1, batch, settings, 10)
         (folder / "checkpoint").mkdir(parents=True, exist_ok=True)
-        state.save_checkpoint(folder / "checkpoint")
-    state.publish(1)
+        saving = state.begin_checkpoint(folder / "checkpoint")
+    weights = state.copy_weights()
     state.move(False)
     state.move(True)
     metrics = state.update(2, batch, settings, 10).metrics
+    if not checkpoint:
+        saving.result()
+    if ranks.rank == 0:  # The copy is written only now, and must not have changed with the second step.
+        with open_weight_store(folder).writing("000001") as publication:
+            weights.write(publication)
     state.save_final(folder / "final")
     return {
         "gradients": gradients,

@@ -100,8 +100,8 @@ def test_weights_for_vllm_have_the_names_of_a_checkpoint_with_a_tower(original, 
     ids=str,
 )
 def test_experts_train_under_bf16_autocast_as_on_cuda(original, lora, tmp_path, monkeypatch):
-    for module in ("engine.forward.policy", "engine.model", "engine.weights.writer"):
-        monkeypatch.setattr(f"trainer.{module}.compute_dtype", lambda device: torch.bfloat16)
+    for module in ("trainer.engine.forward.policy", "trainer.engine.model", "infra.weights.tensors"):
+        monkeypatch.setattr(f"{module}.compute_dtype", lambda device: torch.bfloat16)
     training, model = Training(original, tmp_path, lora=lora), sampler_model(original, torch.bfloat16)
     groups, scores = sampled(model), set()
     for module in training.policy.modules():

@@ -1,14 +1,13 @@
 """The folders of a run's checkpoints. This needs no torch: `trainer/engine/checkpoint.py` writes the tensors."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from infra.errors import InputError
-from infra.output import OutputFolder, commit, paths_by_step, remove, start_draft
-from infra.tasks import run_blocking
+from infra.output import OutputFolder, commit, paths_by_step, remove, start_draft, sync_all
 from trainer.batches.position import Position
 
 _INFO_FILE = "checkpoint.json"
@@ -42,18 +41,22 @@ class CheckpointFolders:
         self.newest_folder: Path | None = max(paths_by_step(self._root), default=(0, None))[1]
         self.newest = _read_info(self.newest_folder) if self.newest_folder else CheckpointInfo()
 
-    async def save(self, info: CheckpointInfo, write_tensors: Callable[[Path], Awaitable[None]]) -> None:
-        """Write a checkpoint, which appears whole or not at all. Old checkpoints are deleted only after that."""
+    def begin(self, step: int) -> Path:
+        """Returns an empty, hidden folder for a checkpoint's tensors."""
+        (draft := start_draft(self._root / f"{step:06d}")).mkdir()
+        return draft
+
+    def finish(self, draft: Path, info: CheckpointInfo) -> None:
+        """Make the draft a checkpoint, which appears whole or not at all. Only then are old ones deleted."""
         target = self._root / f"{info.step:06d}"
-        draft = await run_blocking(start_draft, target)
-        draft.mkdir()
-        await write_tensors(draft)
+        self._fence()
         info = info.model_copy(update={"files": _file_sizes(draft)})
         (draft / _INFO_FILE).write_text(info.model_dump_json(indent=2) + "\n")
+        sync_all(draft)  # This takes long, so the fence comes after it.
         self._fence()
-        await run_blocking(commit, draft, target)
+        commit(draft, target)
         self.newest_folder, self.newest = target, info
-        await run_blocking(self._remove_old)
+        self._remove_old()
 
     def _remove_old(self) -> None:
         """An old folder is renamed before it is deleted, so that a half-deleted one is never taken for a checkpoint."""

@@ -1,31 +1,62 @@
 """Saving and loading a checkpoint's tensors. They are stored unsharded, so any number of ranks can load them."""
 
+from concurrent.futures import Future
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import distributed
 
 from infra.errors import InputError
 from infra.models.parts import text_only_name
+from infra.output import sync_all
+from infra.tasks import BACKGROUND_THREADS
 from trainer.engine.learner import Learner
 from trainer.engine.parallel.ranks import Ranks
 from trainer.engine.parallel.sharding import all_gather, shard_like
 
 
-def save_tensors(learner: Learner, ranks: Ranks, folder: Path) -> None:
-    """Write the trained weights and the optimizer's state. The ranks divide the tensors among their own files."""
-    weights, moments = dict[str, torch.Tensor](), dict[str, torch.Tensor]()
-    for index, (name, parameter) in enumerate(learner.trained.items()):
-        for kind, tensor in {"": parameter, **learner.optimizer.state.get(parameter, {})}.items():
-            gathered = all_gather(tensor.detach())
-            if index % ranks.count == ranks.rank:
-                (moments if kind else weights)[f"{name}/{kind}" if kind else name] = gathered.cpu().contiguous()
-    save_file(weights, folder / f"model-{ranks.rank}.safetensors", metadata={"format": "pt"})
-    save_file(moments, folder / f"optimizer-{ranks.rank}.safetensors")
-    if ranks.rank == 0 and hasattr(model := learner.policy.model, "peft_config"):
-        model.peft_config["default"].save_pretrained(folder)
-    ranks.barrier()
+class CheckpointWriter:
+    """One rank's writer of the trained weights and the optimizer's state. All ranks make the same calls."""
+
+    def __init__(self, learner: Learner, ranks: Ranks) -> None:
+        self._learner, self._ranks = learner, ranks
+        # The background threads have a process group of their own, since the ranks train on the others meanwhile.
+        self._group = distributed.new_group(backend="gloo", timeout=timedelta(days=1)) if ranks.count > 1 else None
+
+    def begin(self, folder: Path) -> Future[None]:
+        """Copy this rank's share of the tensors to the CPU, and write the copy in the background.
+
+        The future is done when every rank has written its files, and has the error of any rank.
+        """
+        learner, ranks = self._learner, self._ranks
+        weights, moments = dict[str, torch.Tensor](), dict[str, torch.Tensor]()
+        for index, (name, parameter) in enumerate(learner.trained.items()):
+            for kind, tensor in {"": parameter, **learner.optimizer.state.get(parameter, {})}.items():
+                gathered = all_gather(tensor.detach())
+                if index % ranks.count == ranks.rank:
+                    copy = gathered.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                    (moments if kind else weights)[f"{name}/{kind}" if kind else name] = copy
+        if ranks.rank == 0 and hasattr(model := learner.policy.model, "peft_config"):
+            model.peft_config["default"].save_pretrained(folder)
+        return BACKGROUND_THREADS.submit(self._write, weights, moments, folder)
+
+    def _write(self, weights: dict[str, torch.Tensor], moments: dict[str, torch.Tensor], folder: Path) -> None:
+        problem = None
+        try:
+            for name, tensors in (("model", weights), ("optimizer", moments)):
+                save_file(tensors, path := folder / f"{name}-{self._ranks.rank}.safetensors", metadata={"format": "pt"})
+                tensors.clear()
+                sync_all(path)  # Rank 0 cannot do this for a rank on another machine.
+        except Exception as error:
+            problem = f"rank {self._ranks.rank} cannot write a checkpoint to {folder.parent}: {error}"
+        problems = [problem] * self._ranks.count
+        if self._group:
+            distributed.all_gather_object(problems, problem, self._group)
+        if first := next(filter(None, problems), None):
+            raise OSError(first)
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from types import MethodType
 from typing import TYPE_CHECKING, ParamSpec, TypeVar, cast
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from trainer.engine.learner import UpdateResult
     from trainer.engine.model import TrainedModel
     from trainer.engine.parallel.ranks import Ranks
+    from trainer.engine.weights.writer import WeightsCopy
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -64,14 +65,14 @@ class Engine:
     ) -> "UpdateResult":
         return await self._on_all_ranks(self._model.update, step, groups, settings, max_new_tokens)
 
-    async def publish(self, version: int) -> str:
-        return await self._on_all_ranks(self._model.publish, version)
+    async def copy_weights(self) -> "WeightsCopy | None":
+        return await self._on_all_ranks(self._model.copy_weights)
 
     async def move(self, *, on_device: bool) -> None:
         await self._on_all_ranks(self._model.move, on_device)
 
-    async def save_checkpoint(self, folder: Path) -> None:
-        await self._on_all_ranks(self._model.save_checkpoint, folder)
+    async def begin_checkpoint(self, folder: Path) -> Awaitable[None]:
+        return asyncio.wrap_future(await self._on_all_ranks(self._model.begin_checkpoint, folder))
 
     async def save_final(self, folder: Path) -> None:
         await self._on_all_ranks(self._model.save_final, folder)

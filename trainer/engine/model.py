@@ -3,6 +3,7 @@
 import logging
 import random
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from infra.settings.schema import TrainerSettings
 from trainer.algorithms.loading import Loss
 from trainer.algorithms.schedule import learning_rate
 from trainer.batches.samples import TrainingGroup
-from trainer.engine.checkpoint import load_tensors, save_tensors
+from trainer.engine.checkpoint import CheckpointWriter, load_tensors
 from trainer.engine.forward.attention.self_test import check_kernels
 from trainer.engine.forward.pack import Pack
 from trainer.engine.forward.policy import Policy
@@ -30,7 +31,7 @@ from trainer.engine.lora import temporary_values
 from trainer.engine.objective import Objective
 from trainer.engine.parallel.ranks import Ranks
 from trainer.engine.settings import EngineSettings
-from trainer.engine.weights.writer import WeightWriter
+from trainer.engine.weights.writer import WeightsCopy, WeightWriter
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class TrainedModel:
         self.learner = Learner(self._policy, ranks, sharded=self._sharded)
         self._starting_adapter = [p.detach().clone() for p in self.learner.trained.values()] if trainer.lora else []
         self._writer = WeightWriter(self._policy, self._original, self._tokenizer, settings, ranks)
+        self._checkpoint_writer = CheckpointWriter(self.learner, ranks)
         if settings.checkpoint:
             load_tensors(self.learner, settings.checkpoint)
         log.info("training %s on %s, with %d ranks", settings.model, ranks.device, ranks.count)
@@ -90,12 +92,13 @@ class TrainedModel:
             move_model(policy, device)
         self._ranks.barrier()
 
-    def publish(self, version: int) -> str:
-        """Writes the weights to the weight store, unless they are there already, and returns the publication's id."""
-        return self._writer.publish(version)
+    def copy_weights(self) -> WeightsCopy | None:
+        """Returns a copy of the weights to publish, on rank 0, unless they are unchanged since the last copy."""
+        return self._writer.copy_weights()
 
-    def save_checkpoint(self, folder: Path) -> None:
-        save_tensors(self.learner, self._ranks, folder)
+    def begin_checkpoint(self, folder: Path) -> Future[None]:
+        """Copies the weights and the optimizer's state. The future is done when all ranks have written their copies."""
+        return self._checkpoint_writer.begin(folder)
 
     def save_final(self, folder: Path) -> None:
         """Write the trained model and its tokenizer, as `from_pretrained` reads them."""
