@@ -18,4 +18,5 @@ replies/          from sampled token ids to text, thoughts and tool calls
 generation.py     the interface of a generation backend
 backends/         the backends
 publications.py   follows the weights that the trainer publishes
+downloads.py      gets those weights from `trainer.weights_url`
 """

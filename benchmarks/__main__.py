@@ -21,6 +21,7 @@ USUAL = (
     "stragglers_quickstart",
     "trainer_step",
     "trees",
+    "weights",
     "memory",
     "large_rows",
 )
