@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 import transformers
@@ -20,7 +20,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from benchmarks import reward_model
 from benchmarks.report import REPEATS, row
 from benchmarks.trainer_step import Samples, learner_for, make_batch, our_backward, plain_backward, seconds
+from infra.errors import InputError
 from infra.models.loading import best_device
+from infra.settings.attention import AttentionName
+from trainer.engine.forward.attention.self_test import check_kernels
 
 
 class Size(NamedTuple):
@@ -78,6 +81,7 @@ def main() -> None:
         file=sys.stderr,
     )
     compare_steps(model, size)
+    compare_kernels(model, size)
     compare_reward_models(size)
 
 
@@ -102,6 +106,25 @@ def compare_steps(model: Any, size: Size) -> None:
         row(f"{work}, s", mine.seconds, "transformers", theirs.seconds)
         if mine.peak_gb and theirs.peak_gb:
             row(f"{work}, peak GB", [mine.peak_gb], "transformers", [theirs.peak_gb])
+
+
+def compare_kernels(model: Any, size: Size) -> None:
+    """Times the step on the longest samples with each value of `model.attention` that runs here."""
+
+    def step_with(name: AttentionName) -> Callable[[Samples], None]:
+        return partial(our_backward, learner_for(copy.deepcopy(model), name))
+
+    batches, found = [make_batch(*size.batches[-1])], {}
+    for name in (name for name in get_args(AttentionName) if name != "sdpa"):  # For this model, `auto` is `sdpa`.
+        try:
+            check_kernels(name, model.config, best_device())
+        except InputError as error:
+            print(f"Left out: {error}", file=sys.stderr)
+        else:
+            [found[name]] = costs(partial(step_with, name), batches)
+    for name, cost in found.items():
+        if name != "auto":
+            row(f"The same step with `model.attention: {name}`, s", cost.seconds, "`auto`", found["auto"].seconds)
 
 
 def costs(make_step: Callable[[], Callable[[Samples], None]], batches: list[Samples]) -> list[Cost]:

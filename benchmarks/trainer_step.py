@@ -13,6 +13,7 @@ from benchmarks.report import REPEATS, row
 from benchmarks.workload import MODEL
 from infra.messages.tokens import Tokens
 from infra.models.loading import CPU, best_device, compute_dtype, load_model
+from infra.settings.attention import AttentionName
 from infra.settings.schema import RolloutSettings, TrainerSettings
 from trainer.algorithms.loading import Loss
 from trainer.batches.samples import TrainingGroup, TrainingSample
@@ -62,9 +63,9 @@ def plain_backward(model: Any, batch: Samples, optimizer: torch.optim.Optimizer 
     model.zero_grad()
 
 
-def learner_for(model: Any) -> Learner:
+def learner_for(model: Any, attention: AttentionName = "auto") -> Learner:
     """The model must be on the CPU and in fp32, as the trainer loads it."""
-    policy = Policy(model, RolloutSettings(), SETTINGS.micro_batch_tokens)
+    policy = Policy(model, RolloutSettings(), SETTINGS.micro_batch_tokens, attention)
     policy.recompute_activations(all_of_them=False)
     return Learner(policy.to(best_device()), Ranks())
 

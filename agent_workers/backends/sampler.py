@@ -13,12 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from agent_workers.backends.cache import make_room
 from agent_workers.generation import Completion, GenerationRequest
 from infra.models.chat import end_ids
+from infra.models.cpu_products import speed_up_linear_layers
 from infra.models.distribution import adjusted_logits, truncated
 from infra.models.loading import cache_argument
 from infra.models.positions import allows_left_padding, attends_to_everything, fix_rope_factors
 from infra.settings.schema import RolloutSettings
+
+_FEW_NEW_TOKENS = 16
+"""For replies up to this length, spare room in the cache would cost more than it saves."""
 
 
 @dataclass(slots=True)
@@ -44,6 +49,7 @@ class Sampler:
         self._rollout = rollout
         self._end_ids = end_ids(model.generation_config, tokenizer)
         fix_rope_factors(model, rollout)
+        speed_up_linear_layers(model)
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[list[tuple[int, Completion]]]:
@@ -126,6 +132,8 @@ class _DecodingBatch:
             self._run([prompts[0][:shared]])
         self._select([0] * len(prompts))
         self._run([prompt[shared:] for prompt in prompts])
+        if max_new_tokens > _FEW_NEW_TOKENS:
+            make_room(self._cache)
 
     def advance(self, parents: list[int], tokens: list[int]) -> None:
         """Make branch i the branch `parents[i]` followed by `tokens[i]`."""

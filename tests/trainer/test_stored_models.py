@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.families import load_plainly, make_family, save_family
 from tests.support.models import make_tokenizer
 from tests.support.training import Training, assert_sampled_from, sampled, sampler_model
+from tests.trainer.test_partial_loading import assert_ranks_have_their_rows
 
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -90,5 +91,6 @@ def test_a_quantized_checkpoint_is_dequantized_and_saved_as_a_plain_one(tmp_path
     rewrite(plain, {name: weight for name, (weight, _) in forms.items()})
     rewrite(quantized, {k: v for _, stored in forms.values() for k, v in stored.items()}, quantization_config=config)
     assert_sampled_from(load_plainly(plain), sampled(sampler_model(quantized)))
+    assert_ranks_have_their_rows(quantized)
     assert trained_final(quantized, tmp_path).keys() == {name for name in forms if "eh_proj" not in name}
     assert "quantization_config" not in json.loads((tmp_path / "final/config.json").read_text())

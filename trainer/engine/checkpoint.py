@@ -5,12 +5,13 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import distributed
 
 from infra.errors import InputError
 from infra.models.parts import text_only_name
+from infra.models.stored import tensors_in
 from infra.output import sync_all
 from infra.tasks import BACKGROUND_THREADS
 from trainer.engine.learner import Learner
@@ -70,18 +71,17 @@ def load_tensors(learner: Learner, folder: Path) -> None:
     missing = set(map(text_only_name, learner.trained))
     try:
         for path in folder.glob("*.safetensors"):
-            with safe_open(path, framework="pt") as file:
-                for key in file.keys():  # noqa: SIM118
-                    name, _, kind = text_only_name(key).partition("/")
-                    if not (parameter := parameters[name]).requires_grad:
-                        continue
-                    value = file.get_tensor(key)
-                    if not kind:
-                        parameter.copy_(shard_like(parameter, value))
-                        missing.remove(name)
-                    else:
-                        placed = shard_like(parameter, value) if value.dim() else value.to(parameter.device, copy=True)
-                        learner.optimizer.state[parameter][kind] = placed
+            for key, stored in tensors_in(path).items():
+                name, _, kind = text_only_name(key).partition("/")
+                if not (parameter := parameters[name]).requires_grad:
+                    continue
+                value = stored[...]
+                if not kind:
+                    parameter.copy_(shard_like(parameter, value))
+                    missing.remove(name)
+                else:
+                    placed = shard_like(parameter, value) if value.dim() else value.to(parameter.device, copy=True)
+                    learner.optimizer.state[parameter][kind] = placed
         if missing:
             raise KeyError(min(missing))
     except (KeyError, SafetensorError) as error:

@@ -17,6 +17,8 @@ from infra.models.distribution import adjusted_logits, log_probs_of, truncated
 from infra.settings.schema import RolloutSettings
 
 CHUNK_LOGITS = 2**25
+_LOWEST_LOG_PROB = -80.0
+"""In the entropy, a token that is left out counts with this log-probability, since zero times infinity is NaN."""
 
 
 def logits_of(model: Any, hidden: Tensor) -> Tensor:
@@ -46,9 +48,10 @@ def chunked_log_probs(
 
     def chunk(start: int, some: Tensor, own_rows: Tensor, own_tokens: Tensor) -> tuple[Tensor, Tensor]:
         logits = adjusted_logits(head(some), histories[start : start + len(some)], rollout)
-        with torch.no_grad():
-            entropy = torch.special.entr(truncated(logits, rollout).softmax(-1)).sum(-1)[own_rows]
-        return log_probs_of(logits, own_rows, own_tokens, rollout), entropy
+        log_probs = log_probs_of(logits, own_rows, own_tokens, rollout)
+        with torch.no_grad():  # This comes last, because the backward pass recomputes only as far as it needs to.
+            every = truncated(logits, rollout).log_softmax(-1).clamp_(min=_LOWEST_LOG_PROB)
+            return log_probs, -every.exp().mul_(every).sum(-1)[own_rows]
 
     size, order, results = max(1, CHUNK_LOGITS // vocabulary), np.argsort(rows, kind="stable"), []
     boundaries = np.searchsorted(rows[order], range(size, len(states), size))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from infra.models.cpu_products import speed_up_linear_layers
 from infra.models.loading import best_device, compute_dtype, use_attention
 from infra.models.positions import fix_rope_factors
 from infra.settings.attention import AttentionName
@@ -40,6 +41,7 @@ class Policy(nn.Module):
         super().__init__()
         self.model, self._rollout, self._budget = model, rollout, micro_batch_tokens
         fix_rope_factors(model, rollout)
+        speed_up_linear_layers(model)
         prepare_autocast(model, best_device())
         self._abilities, self._kernels = abilities_of(model), fused_kernels(attention)
         self._has_plain_head, self.shares_prompts = self._abilities.has_plain_head, self._abilities.takes_trees
@@ -77,7 +79,8 @@ class Policy(nn.Module):
         histories: list[Any] = pack.histories(indexes) if rollout.repetition_penalty != 1 else []
         tokens = np.concatenate([part.ids for part in pack.samples])
         head = partial(logits_of, self.model) if self._has_plain_head else nn.Identity()
-        with torch.autocast(device.type, dtype := compute_dtype(device), enabled=dtype != torch.float32):
+        dtype = compute_dtype(device)
+        with torch.autocast("cuda" if device.type == "cuda" else "cpu", dtype, enabled=dtype != torch.float32):
             states = (hidden_states if self._has_plain_head else own_logits)(self.model, pack, self._kernels, indexes)
             return chunked_log_probs(head, states, self._abilities.vocabulary, rows, tokens, histories, rollout)
 

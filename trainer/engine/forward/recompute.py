@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-_MATRIX_PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+from infra.models.cpu_products import product_operators
 
 
 def recompute_all(layers: Sequence[nn.Module]) -> None:
@@ -29,7 +28,7 @@ def recompute_cheap_parts(layers: Sequence[nn.Module]) -> None:
         if type(module).__name__.endswith("RMSNorm"):
             _recompute(module)
         elif all(type(getattr(module, name, None)) is nn.Linear for name in ("gate_proj", "up_proj", "down_proj")):
-            _recompute(module, context_fn=partial(create_selective_checkpoint_contexts, _MATRIX_PRODUCTS))
+            _recompute(module, context_fn=partial(create_selective_checkpoint_contexts, product_operators()))
 
 
 def _recompute(module: nn.Module, **options: Any) -> None:

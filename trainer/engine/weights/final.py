@@ -1,16 +1,15 @@
 """Writing the trained model in the form of the checkpoint that it started from, with all that the checkpoint had."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from infra.models.parts import text_parameters
 from infra.models.pretrained import Pretrained, find_model_file
+from infra.models.stored import stored_tensors
 
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -29,32 +28,14 @@ def save_model(model: Any, tensors: dict[str, Tensor], original: Pretrained, fol
     tied = model.all_tied_weights_keys or {}
     towers = dict(model.named_parameters()).keys() - text_parameters(model).keys()
     saved = revert_weight_conversion(model, {name: tensor for name, tensor in tensors.items() if name not in tied})
-    stored = {} if original.quantization else _files_by_tensor(original.base)
+    stored = {} if original.quantization else stored_tensors(original.base)
     # If the original names its tensors in another way, there is no telling which of them have been trained.
     if saved.keys() <= stored.keys():
         copies = revert_weight_conversion(model, {name: tensors[name].clone() for name in tied})
         untrained = revert_weight_conversion(model, {name: tensors[name] for name in towers})
         for name in (stored.keys() - saved.keys()) | untrained.keys():
-            saved[name] = copies[name] if name in copies else _read(stored[name], name)
+            saved[name] = copies[name] if name in copies else stored[name][...]
     model.save_pretrained(folder, state_dict=saved, save_original_format=False)
     for name in _PROCESSOR_FILES:
         if path := find_model_file(original.base, name):
             shutil.copyfile(path, folder / name)
-
-
-def _files_by_tensor(name: str) -> dict[str, Path]:
-    """Returns the file of each stored tensor. The result is empty for a model that is not stored as safetensors."""
-    paths = [find_model_file(name, "model.safetensors")]
-    if not paths[0] and (index := find_model_file(name, "model.safetensors.index.json")):
-        paths = [find_model_file(name, shard) for shard in set(json.loads(index.read_bytes())["weight_map"].values())]
-    files: dict[str, Path] = {}
-    for path in filter(None, paths):
-        with safe_open(path, framework="pt") as file:
-            files |= dict.fromkeys(file.keys(), path)
-    return files
-
-
-def _read(path: Path, name: str) -> Tensor:
-    with safe_open(path, framework="pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-    return tensor
