@@ -24,7 +24,7 @@ class Downloads:
 
     def __init__(self, downloader: Downloader, broker: Broker, on_outage: Callable[[str], None]) -> None:
         self._downloader, self._broker, self._on_outage = downloader, broker, on_outage
-        self._vain_requests = 0
+        self._asked_for, self._answers = "", 0
 
     async def download(self, publication_id: str) -> bool:
         """Make a local copy, and return whether that has worked. If not, try again with the newest publication.
@@ -37,7 +37,7 @@ class Downloads:
         except WeightsMissing as error:
             await self._ask_for_a_full_set(publication_id, str(error))
             return False
-        self._vain_requests = 0
+        self._answers = 0
         return True
 
     async def _ask_for_a_full_set(self, publication_id: str, problem: str) -> None:
@@ -45,7 +45,9 @@ class Downloads:
         if not (progress := await latest_progress(self._broker)) or not progress.weights:
             await asyncio.sleep(_RECHECK_SECONDS)  # The trainer has finished or restarted, and has emptied the store.
             return
-        if self._vain_requests == _MOST_REQUESTS:
+        if publication_id != self._asked_for:
+            self._asked_for, self._answers = publication_id, 0
+        if self._answers == _MOST_REQUESTS:
             raise RunError(
                 f"{problem}, although the trainer has uploaded its weights again. "
                 "trainer.weights_url must name the same place here as in the trainer"
@@ -58,4 +60,4 @@ class Downloads:
             await asyncio.sleep(_RECHECK_SECONDS)
             if (rechecks := rechecks + 1) > _QUIET_RECHECKS:
                 self._on_outage(f"an agent worker waits for the trainer to upload a full set of weights: {problem}")
-        self._vain_requests += broker.reconnects == reconnects  # Otherwise Redis may have lost the request.
+        self._answers += broker.reconnects == reconnects  # Otherwise Redis may have lost the request.

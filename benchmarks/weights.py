@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from benchmarks.quickstart import run
 from benchmarks.report import REPEATS, row
 from infra.weights.remote.bucket import Bucket
+from infra.weights.remote.codec import encode
 from infra.weights.remote.downloader import Downloader
 from infra.weights.remote.manifest import Manifest
 
@@ -72,6 +73,17 @@ def report_deltas(folder: Path, rate: str, trained: Tensors) -> None:
     row(f"Applying a delta at {rate}, s", patches, "unpacking a full set", [full] * len(patches))
 
 
+def report_later_delta(rate: str, trained: Tensors) -> None:
+    """Simulate a later step. The first steps start from values that bf16 holds exactly, so few cross to another."""
+    whole, sizes = 2 * sum(tensor.numel() for tensor in trained.values()) / 1e6, [0.0] * REPEATS
+    for tensor in trained.values():
+        for repeat in range(REPEATS):
+            before = tensor.flatten() * (1 + torch.rand(tensor.numel()) / 2**7)
+            after = before + float(rate) * (2 * torch.randint_like(before, 2) - 1)
+            sizes[repeat] += len(encode(*(each.bfloat16().view(torch.uint8).numpy() for each in (after, before)))) / 1e6
+    row(f"The weights, in a simulated later step at {rate}, MB", [whole] * REPEATS, "a delta", sizes)
+
+
 def report_waits(lines: list[dict[str, Any]], trained: Tensors) -> None:
     """Compare the trainer's waits with its update, and with a bare copy of the same tensors on one thread."""
     torch.set_num_threads(1)
@@ -87,8 +99,6 @@ def report_waits(lines: list[dict[str, Any]], trained: Tensors) -> None:
         copy = statistics.median(seconds(copies[part]) for _ in range(REPEATS))
         row(f"{work} holds up the trainer, s", waits, "one copy", [copy] * len(waits))
         row("The same, less one copy, s", [wait - copy for wait in waits], "the update", updates)
-    for line in lines:
-        print({key: round(value, 2) for key, value in line.items() if key.startswith("time/")}, file=sys.stderr)
 
 
 def main() -> None:
@@ -97,5 +107,6 @@ def main() -> None:
             lines = train(folder := Path(name), rate)
             trained = load_file(folder / f"project/runs/quickstart/checkpoints/{STEPS - 1:06d}/model-0.safetensors")
             report_deltas(folder, rate, trained)
+            report_later_delta(rate, trained)
             if rate == RATES[0]:
                 report_waits(lines, trained)

@@ -1,5 +1,6 @@
 """The format of the weight store at a URL, on a local folder. test_weights_url.py has runs on a real S3 server."""
 
+import errno
 import os
 import shutil
 import sys
@@ -176,6 +177,20 @@ def test_a_damaged_copy_is_made_again_on_either_side(trainer, worker, tmp_path, 
         trainer.uploader.upload_full_set()
     trainer.publish()
     assert worker.catch_up(trainer) == {"delta"}
+
+
+def test_a_full_disk_is_named_in_the_cache_and_in_the_store(trainer, worker, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    trainer.publish()
+    monkeypatch.setattr(manifest.Part, "write", fail)
+    with pytest.raises(RunError, match=r"/worker/.*No space left.*trainer\.weights_cache"):
+        worker.catch_up(trainer)
+    assert not list(tmp_path.glob("worker/*/publications/*"))
+    monkeypatch.setattr(fsspec.get_filesystem_class("file"), "pipe_file", fail)
+    with pytest.raises(RunError, match=r"/store: .*No space left"):
+        trainer.publish()
 
 
 def test_a_manifest_cannot_name_a_file_outside_the_copy(trainer, worker, tmp_path):

@@ -7,17 +7,21 @@ import sys
 import pytest
 
 from infra.errors import InputError, RunError
+from infra.output import OutputFolder
 from infra.settings.load import load_config
 from infra.streams.broker import Broker
+from infra.tasks import race
 from infra.weights.remote import outages, uploader
 from infra.weights.remote.bucket import Bucket
 from infra.weights.store import check_weight_store
 from rewardstream.offline.evaluate import evaluate
 from rewardstream.status.snapshot import take_snapshot
+from tests.support.agents import serve
 from tests.support.files import eval_lines, step_lines, write_code, write_project
 from tests.support.processes import Commands, eventually, free_port, wait_for
 from tests.support.run import run_roles
 from tests.support.s3 import BUCKET, KEY, SECRET
+from trainer.checkpoints.run_record import delete_results
 
 pytestmark = pytest.mark.slow
 
@@ -79,6 +83,41 @@ async def test_the_sampler_has_each_steps_weights_and_the_store_stays_small(run,
     await run.train("trainer.steps=10", setting, after_step=count)
     run.assert_it_has_finished_on_policy(10, gap)
     assert 2 < max(counts) <= 9 and run.objects() == [f"{run.prefix}/notes.txt"]
+
+
+async def test_a_worker_that_joins_late_builds_the_weights_from_a_full_set_and_deltas(run, caplog):
+    config = run.config(f"output={run.folder}/elsewhere", f"trainer.weights_cache={run.folder}/late")
+    caplog.set_level("INFO", "infra.weights")
+    has_joined = asyncio.Event()
+
+    async def join(step):
+        if step == 2:
+            has_joined.set()
+            await eventually(lambda: list(run.folder.glob("late/*/publications/000002-*")))
+
+    async def late_worker():
+        await has_joined.wait()
+        async with Broker(run.redis.url, run.name) as broker:
+            await serve(config, broker, asyncio.Event())
+
+    await race(run.train("trainer.steps=6", "rollout.workers=2", after_step=join), late_worker())
+    run.assert_it_has_finished_on_policy(6)
+    assert caplog.text.count("weights 000000-") == 1 and caplog.text.count("weights 000002-") == 2
+
+
+async def test_starting_afresh_removes_what_the_stopped_run_has_left(run):
+    seen = []
+
+    async def stop(_):
+        await eventually(run.objects)
+        seen.append(set(run.objects()))
+        return True
+
+    for _ in range(2):
+        await run.train(after_step=stop)
+        delete_results(OutputFolder(run.folder / "out"))
+        run.redis.client.delete(*run.redis.client.keys(f"rs:{{{run.name}}}:*"))
+    assert seen[0].isdisjoint(run.objects()) and seen[1] <= set(run.objects())
 
 
 async def test_a_worker_gets_past_a_damaged_delta_a_missing_one_and_an_emptied_store(run, monkeypatch, caplog):

@@ -42,6 +42,12 @@ SCENARIOS = {
 }
 
 
+def fail_on_the_last_rank(state, folder):
+    """Every rank must learn that one rank could not write its part of a checkpoint."""
+    (folder / "unwritable/optimizer-1.safetensors/in the way").mkdir(parents=True, exist_ok=True)
+    assert "rank 1 cannot write a checkpoint" in str(state.begin_checkpoint(folder / "unwritable").exception())
+
+
 def run(name, parallel, model, folder, ranks, checkpoint=None):
     """A step, a checkpoint and a second step. From a checkpoint, only the second."""
     groups, changes = SCENARIOS[name]
@@ -63,6 +69,8 @@ def run(name, parallel, model, folder, ranks, checkpoint=None):
     metrics = state.update(2, batch, settings, 10).metrics
     if not checkpoint:
         saving.result()
+        if ranks.count > 1 and name == "plain":
+            fail_on_the_last_rank(state, folder)
     if ranks.rank == 0:  # The copy is written only now, and must not have changed with the second step.
         with open_weight_store(folder).writing("000001") as publication:
             weights.write(publication)

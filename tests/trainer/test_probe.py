@@ -54,6 +54,23 @@ def served_by(model, probe):
     return model(ids).logits[:, :-1].float().log_softmax(-1).gather(2, ids[:, 1:, None]).flatten().tolist()
 
 
+def test_a_server_in_fp32_passes_when_publishing_in_bf16_has_rounded_the_steps_away(tmp_path):
+    model = make_model("llama").bfloat16().float()
+    server, learner = copy.deepcopy(model), make_learner(model)
+    rollout = RolloutSettings(backend="vllm", dtype="bfloat16")
+    prober = Prober(
+        learner.policy,
+        make_tokenizer(),
+        EngineSettings(model="", output=tmp_path, rollout=rollout, trainer=settings_with()),
+    )
+    for _ in range(3):
+        update(learner, make_groups(LENGTHS["short"])[:1], rate=1e-5, loss="decoupled")
+        probe = prober.measure()
+        server.load_state_dict({name: tensor.bfloat16() for name, tensor in model.state_dict().items()})
+        assert probe.problem(served := served_by(server, probe)) is None
+        assert distance(served, probe.log_probs) < 1e-4 < distance(served, served_by(model, probe))
+
+
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 def test_a_healthy_server_passes_at_any_rate_and_one_that_skips_a_step_of_1e_6_is_caught(kind, monkeypatch, tmp_path):
     training = Training(make_model(kind), monkeypatch, tmp_path)

@@ -30,9 +30,14 @@ class EngineSettings:
             model=config.model.name,
             output=config.output,
             rollout=rollout,
-            trainer=config.trainer,
+            trainer=without_secrets(config.trainer),
             attention=config.model.attention,
             seed=config.seed,
             search=config.search,
             checkpoint=checkpoint,
         )
+
+
+def without_secrets(trainer: TrainerSettings) -> TrainerSettings:
+    """Returns the settings as they may be sent to other ranks, whose connections are not encrypted."""
+    return trainer.model_copy(update={"weights_url": None})
