@@ -1,6 +1,7 @@
 """The trainer's entry point: it takes ownership of the run, starts a session, and decides when to give up on a stop."""
 
 import os
+from collections.abc import Awaitable, Callable
 
 from infra.coordination.heartbeat import TRAINING, WorkerReport, send_heartbeats
 from infra.output import OutputFolder, explaining_a_full_disk
@@ -26,10 +27,12 @@ async def train(
     on_checkpoint: OnCheckpoint,
     *,
     fresh: bool = False,
+    on_fresh: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
     """Train to `trainer.steps`, from where the output folder left off. It is safe to end this at any moment.
 
-    After a `stop` that is not urgent, the trainer first finishes its step and saves a checkpoint.
+    After a `stop` that is not urgent, the trainer first finishes its step and saves a checkpoint. With `fresh`,
+    `on_fresh` is awaited once this trainer owns the run, and before the old results are deleted.
     """
     session: TrainerSession | None = None
 
@@ -40,6 +43,8 @@ async def train(
         )  # An outage is waited out when the trainer publishes.
         async with TrainerLease(broker) as lease:
             if fresh:
+                if on_fresh:
+                    await on_fresh()
                 delete_results(OutputFolder(config.output))
                 await lease.empty_redis(config.pools)
             record = await rewind_if_needed(config, lease, await open_record(config, broker))

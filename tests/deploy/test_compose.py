@@ -12,7 +12,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from infra.settings.load import load_config
-from infra.streams.sharing_keys import SharingKeys as Keys
+from infra.streams.keys import Keys
 from tests.support.files import read_jsonl, step_lines, write_project
 from tests.support.parts import ROOT, missing, program
 from tests.support.processes import Commands, free_port, wait_for

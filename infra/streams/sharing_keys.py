@@ -1,3 +1,0 @@
-from infra.streams.keys import Keys as SharingKeys
-
-__all__ = ["SharingKeys"]
