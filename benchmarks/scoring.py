@@ -1,22 +1,19 @@
 """Two reward workers beside verl's reward loop, RQ, a bare streams loop, and the limits that the work sets."""
 
-import json
-import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.callers import through_clients, through_score, without_redis
 from benchmarks.peers import on_rq
-from benchmarks.processes import COMMAND, memory_of, peer_command, result_in
+from benchmarks.processes import memory_of, peer_command, result_in
 from benchmarks.report import REPEATS, row
-from benchmarks.streams import REWARDS, bench, entries, samples
+from benchmarks.streams import REWARDS, bench, entries
 from benchmarks.workload import JUDGED, MODEL, latencies
-from rewardstream import Client
 
 TRIVIAL = 30_000
 
@@ -36,41 +33,11 @@ def ours() -> Figures:
         after = on.client.info()
         busy = sum(after[key] - before[key] for key in ("used_cpu_sys_main_thread", "used_cpu_user_main_thread"))
         figures["redis"] = TRIVIAL / busy
-        with Client.connect(on.url, "bench") as client:
-            figures["client"] = client_rate(client, 8)
+        figures |= through_clients(on)
         figures["cpu"] = on.rate("cpu", 2048)
     with bench() as on:
         on.start_ours(2, concurrency=JUDGED)  # verl has no limit
         return figures | {"judge": on.rate("judge", JUDGED, in_flight=JUDGED)}
-
-
-def client_rate(client: Client, rounds: int) -> float:
-    client.score(samples("trivial")[:64])
-    began = time.perf_counter()
-    scores = client.score(samples("trivial") * rounds)
-    assert all(score.status == "scored" for score in scores)
-    return len(scores) / (time.perf_counter() - began)
-
-
-def start_up() -> Figures:
-    """The whole of `rewardstream score` on one row, with its Redis and two workers, until it writes the score."""
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "row.jsonl")).write_text('{"response": "e", "ground_truth": "e"}\n')
-        command = [*COMMAND, "score", str(file), "--reward", f"{REWARDS}:compute_score", "--workers", "2"]
-        began, unbuffered = time.perf_counter(), {**os.environ, "PYTHONUNBUFFERED": "1"}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=unbuffered) as process:
-            assert process.stdout and json.loads(process.stdout.readline())["reward"] == 1
-            return {"start": time.perf_counter() - began}
-
-
-def without_a_server() -> Figures:
-    """What `Client.start` does on a machine that has no Redis."""
-    path, os.environ["PATH"] = os.environ["PATH"], ""
-    try:
-        with Client.start({"reward": f"{REWARDS}:compute_score"}, workers=2) as client:
-            return {"fakeredis": client_rate(client, 1)}
-    finally:
-        os.environ["PATH"] = path
 
 
 def floors() -> Figures:
@@ -103,19 +70,27 @@ def main() -> None:
     command, found = peer_command("TEST_VERL"), defaultdict(list)
     for _ in range(REPEATS):
         limits = {"cores": 2 / 0.005, "latencies": JUDGED / max(latencies(JUDGED))}
-        figures = ours() | floors() | start_up() | without_a_server() | limits | (verl(command) if command else {})
+        figures = (
+            ours() | floors() | through_score(TRIVIAL) | without_redis() | limits | (verl(command) if command else {})
+        )
         for key, value in figures.items():
             found[key].append(value)
-    trivial, cpu, judge = "Trivial reward, samples a second", "5 ms of CPU, samples a second", "Judge, samples a second"
+    file, trivial = "`score` on a file, samples a second", "Ready-made entries, samples a second"
+    cpu, judge = "5 ms of CPU, samples a second", "Judge, samples a second"
     for work, key, peer, other in (
+        (file, "file", "verl, streaming", "verl trivial streaming"),
+        (file, "file", "verl, batch", "verl trivial batch"),
+        ("`Client`, samples a second", "client", "verl, batch", "verl trivial batch"),
+        ("HTTP, 32 batches of 64 at a time", "http", "`Client`", "client"),
+        ("HTTP, one batch of 64 at a time", "http in turn", "`Client`, likewise", "client in turn"),
+        ("HTTP, 512 single samples at a time", "http singles", "verl, streaming", "verl trivial streaming"),
+        ("`Client` without a Redis server", "fakeredis", "`Client`", "client"),
         (trivial, "trivial", "verl, streaming", "verl trivial streaming"),
         (trivial, "trivial", "verl, batch", "verl trivial batch"),
         (trivial, "trivial", "RQ", "rq"),
         (trivial, "trivial", "bare loop, decoding all", "floor"),
         (trivial, "trivial", "bare loop, decoding the text", "text floor"),
         (trivial, "trivial", "a core of Redis", "redis"),
-        ("The same through `Client`", "client", "verl, batch", "verl trivial batch"),
-        ("The same without a Redis server", "fakeredis", "`Client` on Redis", "client"),
         (cpu, "cpu", "two cores", "cores"),
         (cpu, "cpu", "verl, batch", "verl cpu batch"),
         (judge, "judge", "the slowest call", "latencies"),

@@ -85,6 +85,14 @@ class Bench:
         while self.client.hlen(KEYS.workers) < len(self.workers):
             time.sleep(0.05)
 
+    def start_server(self) -> str:
+        """Starts `rewardstream serve` in front of the workers of `start_ours`, and returns its URL."""
+        command = [*COMMAND, "serve", str(self.folder / "config.yaml"), "--port", "0"]
+        process = self._stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        self._stack.callback(process.kill)
+        assert process.stderr
+        return process.stderr.readline().split()[-1]
+
     def start_floor(self, count: int, *options: str) -> None:
         self.client.xgroup_create(KEYS.trajectories, "floor", "0", mkstream=True)
         command = [sys.executable, "-m", "benchmarks.peers.floor", self.url, *options]

@@ -9,20 +9,23 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
 from infra.errors import INTERRUPTED, InputError
 from infra.messages.types import DEFAULT_POOL, ScoreMessage
+from infra.processes import tune_for_many_messages
 from infra.settings.config import Config
 from infra.settings.load import load_config
-from infra.tasks import race, run_blocking
+from infra.tasks import gather_or_cancel, race, run_blocking
 from producers.clients.submit import Submitter
 from producers.data.samples import read_labelled_samples
 from producers.data.unrewarded import UnrewardedRows
 from rewardstream.configs import config_of, for_scoring_only, rewards_from_options, rewards_needing_ground_truth
 from rewardstream.launcher.console import show
 from rewardstream.scoring.session import default_workers, with_scoring
+from rewardstream.scoring.spool import SampleSpool
 
 SOME_FAILED = 3
 """The exit status of a command that has finished, but could not score some samples."""
@@ -48,19 +51,30 @@ class ScoreCommand:
         self._check_options()
         config = self._config()
         summary = _ScoreSummary()
+        spool, is_checked = SampleSpool(self.file), asyncio.Event()
 
         async def check_and_score() -> None:
-            summary.rows = await run_blocking(self._check_file, config)
-            workers = min(default_workers(), summary.rows)
-            await with_scoring(config, write_scores, show, patience=self.patience, workers=workers, debug=self.debug)
+            """Check the file while the workers start. Its first rows tell how many workers it can keep busy."""
+            workers = await run_blocking(self._count_rows, default_workers())
+            await gather_or_cancel(
+                check(),
+                with_scoring(config, write_scores, show, patience=self.patience, workers=workers, debug=self.debug),
+            )
+
+        async def check() -> None:
+            summary.rows = await run_blocking(self._check_file, config, spool)
+            is_checked.set()
 
         async def write_scores(submitter: Submitter) -> None:
+            await is_checked.wait()
+            tune_for_many_messages()
             with self._open_output() as out:
-                async for label, score in submitter.score(read_labelled_samples(self.file), lambda label: label.group):
+                async for label, score in submitter.score(spool.read_again(), lambda label: label.group):
                     out.write(json.dumps({"id": label.id, **score.report()}) + "\n")
                     summary.add(label.id, score)
 
-        await race(check_and_score(), stop.wait())
+        with contextlib.closing(spool):
+            await race(check_and_score(), stop.wait())
         show(summary.describe())
         if stop.is_set():
             return INTERRUPTED
@@ -93,15 +107,19 @@ class ScoreCommand:
         scoring = config.scoring.model_copy(update={**workers, "pools": pools})
         return config.changed(rewards=rewards, scoring=scoring)
 
-    def _check_file(self, config: Config) -> int:
+    def _count_rows(self, limit: int) -> int:
+        """Return the number of the file's rows, but at most `limit`. Raises InputError if it has none."""
+        if not (count := sum(1 for _ in islice(read_labelled_samples(self.file), limit))):
+            raise InputError(f"{self.file} has no rows")
+        return count
+
+    def _check_file(self, config: Config, spool: SampleSpool) -> int:
         """Read the whole file before anything is scored, so that a bad row wastes no work. Return its row count."""
         has_truth = Counter[bool]()
         unrewarded = UnrewardedRows(config)
-        for label, sample in read_labelled_samples(self.file):
+        for label, sample in spool.read():
             has_truth[sample.ground_truth is not None] += 1
             unrewarded.add(label.place, sample.data_source)
-        if not has_truth:
-            raise InputError(f"{self.file} has no rows")
         needing = rewards_needing_ground_truth(config)
         if needing and not has_truth[True]:
             raise InputError(
