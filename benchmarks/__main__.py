@@ -27,6 +27,7 @@ USUAL = (
     "weights",
     "memory",
     "large_rows",
+    "large_data",
 )
 NAMES = (*USUAL, "gpu")
 

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Awaitable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from infra.coordination.heartbeat import PRODUCING, WorkerReport, send_heartbeats
@@ -91,6 +92,7 @@ async def run_reward_worker(
 
 async def run_trainer(config: Config, stop: StopSignal, *, fresh: bool) -> int:
     """Train, with one rank for each of `trainer.devices`, and return the exit status."""
+    from rewardstream.status.shortage import announce_shortages
     from rewardstream.status.status_file import keep_status_file
     from trainer.engine.engine import start_engine
     from trainer.engine.follower import follow
@@ -116,7 +118,10 @@ async def run_trainer(config: Config, stop: StopSignal, *, fresh: bool) -> int:
     async with _connect(config) as broker, start_engine(len(devices)) as engine:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # The other ranks wait for this one, even if no step is left.
             await race(engine.connect(), engine.failure(), stop.wait())
-        await race(train(config, broker, engine, stop, on_checkpoint, fresh=fresh), keep_status_file(config))
+        reporting = [keep_status_file(config)]
+        if not is_launched():  # `rewardstream run` does this itself, from before the trainer starts.
+            reporting.append(announce_shortages(config, broker, partial(log.warning, "%s")))
+        await race(train(config, broker, engine, stop, on_checkpoint, fresh=fresh), *reporting)
     return 0
 
 

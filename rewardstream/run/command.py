@@ -20,6 +20,7 @@ from rewardstream.launcher.redis_server import connected
 from rewardstream.launcher.reward_workers import start_reward_workers
 from rewardstream.launcher.supervisor import ChildProgram, Supervisor
 from rewardstream.run.progress import ProgressDisplay, print_answers
+from rewardstream.status.shortage import announce_shortages
 from trainer.checkpoints.rewind import rewind_if_needed
 from trainer.checkpoints.run_record import check_is_ours, claimed, delete_results, open_record
 from trainer.lease import TrainerLease
@@ -42,7 +43,8 @@ async def run_locally(command: CommandConfig, stop: StopSignal, *, fresh: bool) 
             await release_all(broker, config.pools)
         run = _LocalRun(command, broker, supervisor)
         try:
-            await race(run.run(fresh=fresh), redis_supervisor.failure(), supervisor.failure(), stop.wait())
+            shortages = announce_shortages(config, broker, show)
+            await race(run.run(fresh=fresh), shortages, redis_supervisor.failure(), supervisor.failure(), stop.wait())
             if run.trainer and stop.is_set() and not stop.urgent.is_set():
                 show("The trainer is saving a checkpoint. Ctrl-C stops it at once, and loses nothing.")
                 run.trainer.signal(signal.SIGTERM)

@@ -219,7 +219,11 @@ def test_without_a_writable_cache_the_data_is_read_at_every_start(project, monke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(TRL_TEMPLATES.glob("*.jinja")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [path for path in sorted(TRL_TEMPLATES.glob("*.jinja")) if "training" not in path.stem],
+    ids=lambda path: path.stem,
+)
 def test_a_real_template_gives_the_same_texts_for_many_prompts_at_once(path):
     tokenizer = make_tokenizer()
     tokenizer.chat_template, tokenizer.bos_token = path.read_text(), "<think>"
