@@ -115,13 +115,19 @@ async def run_trainer(config: Config, stop: StopSignal, *, fresh: bool) -> int:
 
             await queue_evaluation(config, step)
 
+    async def on_fresh() -> None:
+        from rewardstream.offline.commands import delete_jobs
+
+        await delete_jobs(config)
+
     async with _connect(config) as broker, start_engine(len(devices)) as engine:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # The other ranks wait for this one, even if no step is left.
             await race(engine.connect(), engine.failure(), stop.wait())
         reporting = [keep_status_file(config)]
         if not is_launched():  # `rewardstream run` does this itself, from before the trainer starts.
             reporting.append(announce_shortages(config, broker, partial(log.warning, "%s")))
-        await race(train(config, broker, engine, stop, on_checkpoint, fresh=fresh), *reporting)
+        training = train(config, broker, engine, stop, on_checkpoint, fresh=fresh, on_fresh=on_fresh)
+        await race(training, *reporting)
     return 0
 
 
