@@ -9,11 +9,12 @@ from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.streams.meter import WorkTotals
 from infra.tasks import StopSignal, gather_or_cancel, race
+from trainer.batches.failures import TooManyFailures
 from trainer.batches.outdated import outdated_scores
 from trainer.batches.reader import GroupReader
 from trainer.batches.waits import WaitMeter
 from trainer.checkpoints.run_state import RunState
-from trainer.control.batch_source import BatchSource, StopRequested, TooManyFailures
+from trainer.control.batch_source import BatchSource, StopRequested
 from trainer.control.checkpointer import Checkpointer, OnCheckpoint
 from trainer.control.delivery import Delivery, open_delivery
 from trainer.control.device import TrainerDevice

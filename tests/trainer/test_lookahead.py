@@ -15,7 +15,7 @@ from rewardstream.status.report import status_of
 from tests.support.files import eval_lines, read_jsonl, step_lines, write_code
 from tests.support.processes import eventually
 from tests.support.run import InProcessRun
-from trainer.control.batch_source import TooManyFailures
+from trainer.batches.failures import TooManyFailures
 
 CODE = """
     import asyncio, json, pathlib, random

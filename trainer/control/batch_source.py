@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 from infra.settings.config import Config
 from infra.streams.broker import Broker
 from infra.tasks import StopSignal, race
-from trainer.batches.failures import FailureCheck
-from trainer.batches.failures import TooManyFailures as TooManyFailures
+from trainer.batches.failures import FailureCheck, TooManyFailures
 from trainer.batches.groups import Batch, Group
 from trainer.batches.join import GroupKey
 from trainer.batches.position import Admission

@@ -35,8 +35,10 @@ class ShadowLog:
         """Writes the shadow scores that have arrived for this step and earlier ones, and returns their metrics."""
         if not self._pools:
             return {}
-        self._trained.update((score.meta.id, (step, score.reward)) for group in groups for _, score in group)
-        self._trained_count += sum(map(len, groups))
+        # A failed rollout fails in every pool, which says nothing about a shadow reward.
+        real = [score for group in groups for trajectory, score in group if trajectory.status == "generated"]
+        self._trained.update((score.meta.id, (step, score.reward)) for score in real)
+        self._trained_count += len(real)
         due = [self._arrived.pop(key) for key, score in list(self._arrived.items()) if score.meta.id in self._trained]
         with self._path.open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(self._line_of(score)) + "\n" for score in due)
