@@ -26,6 +26,7 @@ USUAL = (
     "whole_step",
     "weights",
     "memory",
+    "dashboard",
     "large_rows",
     "large_data",
 )
