@@ -6,6 +6,7 @@ Such a group is filled up with placeholders, so that the function gets the sampl
 """
 
 import asyncio
+import re
 from collections import defaultdict
 from dataclasses import replace
 from itertools import chain
@@ -16,7 +17,7 @@ from infra.messages.values import unpack
 from infra.streams.broker import Broker
 
 _CHECK_SECONDS = 0.5
-_RUNS_GROUPS = (b"train-", b"eval-")
+_GROUP_OF_THE_RUN = re.compile(rb"(train|eval)-[^@]*")
 
 
 async def keep_completing_split_groups(broker: Broker, groups_stream: str, group: str) -> None:
@@ -41,7 +42,7 @@ async def _incomplete_groups(broker: Broker, groups_stream: str) -> dict[bytes, 
     positions = defaultdict(list)
     for name in await broker.call("HKEYS", broker.keys.parts(groups_stream)):
         group_id, _, position = name.rpartition(b":")
-        if group_id and position.isdigit() and not group_id.startswith(_RUNS_GROUPS):
+        if group_id and position.isdigit() and not _GROUP_OF_THE_RUN.fullmatch(group_id):
             positions[group_id].append(int(position))
     return positions
 

@@ -163,7 +163,7 @@ class Deployment(contextlib.ExitStack):
 
             async def read_after(self, *arguments):
                 for entry_id, fields in (entries := await super().read_after(*arguments)):
-                    replies[fields[b"id"], fields[b"pool"]].add(entry_id)
+                    replies[fields[b"id"], fields[b"pool"], fields.get(b"round")].add(entry_id)
                 return entries
 
         self._loop = asyncio.new_event_loop()

@@ -20,7 +20,7 @@ class Ledger:
         self.may_fail = set()
         """The samples to which the judge has given rubbish, silence or a 500."""
         self.replies = defaultdict(set)
-        """The ids of the entries in which Redis has delivered a score, by sample and pool."""
+        """The ids of the entries in which Redis has delivered a score, by sample, pool and the client's lease."""
         self.checked = self.failed = 0
 
     def judge(self, text, _):
