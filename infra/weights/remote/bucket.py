@@ -89,9 +89,10 @@ class Bucket:
     def _check_bucket_exists(self) -> None:
         """Some servers would create a misspelt bucket. Credentials for a part of a bucket may not be allowed to ask."""
         with self._request() as (files, root), contextlib.suppress(PermissionError):
-            if _has_buckets(files):
+            # `exists` is also false after other errors, and listing a bucket that does exist could take long.
+            if _has_buckets(files) and not files.exists(name := root.partition("/")[0]):
                 try:
-                    files.info(name := root.partition("/")[0])
+                    files.ls(name)
                 except FileNotFoundError:
                     raise FileNotFoundError(f"there is no bucket {name!r}") from None
 
