@@ -33,7 +33,7 @@ def status(
 @app.command()
 def dashboard(
     source: RunSource,
-    overrides: Annotated[
+    others: Annotated[
         list[str] | None,
         typer.Argument(metavar="[CONFIG|FOLDER|KEY=VALUE]...", help="Runs to compare, and overrides of the configs."),
     ] = None,
@@ -43,7 +43,7 @@ def dashboard(
     """Serve a read-only page on one run or several, and /metrics for Prometheus."""
     from rewardstream.dashboard.server import serve_dashboard
 
-    execute("dashboard", lambda stop: serve_dashboard(source, overrides or [], host, port, stop))
+    execute("dashboard", lambda stop: serve_dashboard(source, others or [], host, port, stop))
 
 
 @app.command("eval")

@@ -16,7 +16,7 @@ from rewardstream.dashboard.views.failures import causes_in, list_failures
 from rewardstream.dashboard.views.filters import SampleFilter
 from rewardstream.dashboard.views.groups import list_groups, show_group
 from rewardstream.dashboard.views.prompts import show_prompt
-from rewardstream.dashboard.views.samples import list_samples
+from rewardstream.dashboard.views.samples import list_parted, list_samples
 from rewardstream.dashboard.views.settings import list_offline_evaluations, show_settings
 from rewardstream.dashboard.views.shadow import show_pool
 from rewardstream.dashboard.views.tokens import show_tokens
@@ -62,6 +62,7 @@ class PageRoutes:
             "metrics": self._metrics,
             "settings": self._settings,
             "samples": self._samples,
+            "parted": self._parted,
             "failures": self._failures,
             f"{{view:{'|'.join(_VIEWS)}}}": self._view,
         }
@@ -82,6 +83,10 @@ class PageRoutes:
     async def _samples(self, request: web.Request) -> web.Response:
         wanted, index = _parse(SampleFilter, request), await self._run(request).index()
         return await _json(lambda: list_samples(index, wanted))
+
+    async def _parted(self, request: web.Request) -> web.Response:
+        wanted, index = _parse(SampleFilter, request), await self._run(request).index()
+        return await _json(lambda: list_parted(index, wanted))
 
     async def _failures(self, request: web.Request) -> web.Response:
         run = self._run(request)

@@ -1,6 +1,7 @@
 """The routes for other programs: `/metrics` for Prometheus, and the JSON under `/api/` about the first run."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from itertools import groupby, islice
 from pathlib import Path
@@ -20,6 +21,7 @@ from trainer.checkpoints.run_record import recorded_id
 from trainer.reporting.metrics_file import read_metrics
 
 _GROUPS_PER_PAGE = 50
+_SHARE_OF_A_SCRAPE = 0.6
 _LATEST_PAIRS = """
     SELECT real_reward, reward FROM shadow WHERE pool = $pool AND reward IS NOT NULL AND real_reward IS NOT NULL
     ORDER BY in_shadow DESC LIMIT 1000
@@ -41,9 +43,15 @@ class PublicRoutes:
             web.get("/api/trouble", self._trouble),
         ]
 
-    async def _prometheus(self, _: web.Request) -> web.Response:
+    async def _prometheus(self, request: web.Request) -> web.Response:
+        """Send the gauges before the scrape times out, so that a Redis that hangs shows as that, and not as a gap."""
+        patience = None
+        with contextlib.suppress(KeyError, ValueError):
+            patience = float(request.headers["X-Prometheus-Scrape-Timeout-Seconds"]) * _SHARE_OF_A_SCRAPE
+
         async def gauges(run: WatchedRun) -> RunGauges:
-            return RunGauges(run.name, await run.status(), (await asyncio.to_thread(run.metrics.catch_up)).latest)
+            latest = (await asyncio.to_thread(run.metrics.catch_up)).latest
+            return RunGauges(run.name, await run.status(patience), latest)
 
         body = exposition(await asyncio.gather(*map(gauges, self._runs)))
         return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})

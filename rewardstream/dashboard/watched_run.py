@@ -53,7 +53,7 @@ class WatchedRun:
         self.metrics = MetricsTail(self.output)
         self._indexer = indexer
         self._indexing = _Refresher(lambda: asyncio.to_thread(indexer.update))
-        self._status = _Refresher(self.status)
+        self._status = _Refresher(self._read_status)
 
     async def index(self, *, complete: bool = False) -> IndexSnapshot:
         """Return the index as far as it has been built, or wait until it is `complete`."""
@@ -63,8 +63,13 @@ class WatchedRun:
     def close(self) -> None:
         self._indexer.close()
 
-    async def status(self) -> dict[str, Any]:
-        """Return what `status --json` prints. A config leads to the run's Redis. A folder has the trainer's copy."""
+    async def status(self, patience: float | None = None) -> dict[str, Any]:
+        """Return what `status --json` prints. If Redis takes more than `patience` seconds, return the last status."""
+        status = await self._status.result(patience)
+        return status or status_without_stages(self.name, "waiting for an answer from Redis")
+
+    async def _read_status(self) -> dict[str, Any]:
+        """Ask the Redis that the config names. Without a config, read the copy that the trainer keeps in the folder."""
         if self._config is None:
             return await asyncio.to_thread(lambda: read_status_file(self.output) or self._status_at_rest())
         try:
@@ -94,8 +99,7 @@ class WatchedRun:
         return notice.get("batch") if notice else None
 
     async def _status_part(self) -> dict[str, Any]:
-        status = await self._status.result(_PATIENCE_SECONDS)
-        return {"status": status or status_without_stages(self.name, "waiting for an answer from Redis")}
+        return {"status": await self.status(_PATIENCE_SECONDS)}
 
     async def _index_part(self) -> dict[str, Any]:
         await self.index()

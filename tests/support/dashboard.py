@@ -1,5 +1,6 @@
 """Starting a dashboard, asking its routes, and opening its page in headless Chromium."""
 
+import asyncio
 import json
 import re
 import urllib.request
@@ -9,7 +10,7 @@ from urllib.parse import urlencode
 from tests.support.parts import program
 from tests.support.processes import wait_for
 
-_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -34,12 +35,22 @@ class Dashboard:
 
 @contextmanager
 def chromium():
-    """Yield a browser. Playwright runs an event loop meanwhile, so the same thread cannot call `asyncio.run`."""
+    """Yield a browser. Playwright runs an event loop meanwhile, so `asyncio.run` needs `beside_playwright`."""
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=_QUIET)
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
+
+
+def beside_playwright(function, *arguments):
+    """Call a function that runs an event loop of its own. Playwright's loop is idle between its calls."""
+    loop = asyncio.get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        return function(*arguments)
+    finally:
+        asyncio._set_running_loop(loop)
 
 
 @contextmanager

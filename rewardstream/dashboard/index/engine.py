@@ -34,6 +34,7 @@ class QueryEngine:
             }
         )
         self._database.execute("SET enable_external_file_cache = false")
+        self._database.execute("SET GLOBAL parquet_metadata_cache = true")  # The index's files never change.
         self._database.execute("SET allowed_directories = ?", [[str(cache.absolute())]])
         self._database.execute("SET enable_external_access = false")
         self._slots = threading.Semaphore(_QUERIES_AT_ONCE)

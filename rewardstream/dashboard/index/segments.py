@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from infra.output import atomically
 from rewardstream.dashboard.index import tables
+from rewardstream.dashboard.index.summary import add_up, summarize, write_summary
 from rewardstream.dashboard.stored.batches import StoredBatch
 from rewardstream.dashboard.stored.shadow import ShadowPart
 
@@ -40,13 +41,16 @@ class Segment:
     def write(self, folder: Path) -> None:
         schema = tables.SAMPLES if self.table == "samples" else tables.SHADOW
         # A text's least and greatest value would be no help to a search, and would make the file slow to open.
-        options = {"compression": "zstd", "write_statistics": ["batch", "kind", "step", "outcome", "pool"]}
+        options = {"compression": "zstd", "write_statistics": ["batch", "kind", "step", "outcome", "pool", "id"]}
         with atomically(folder / self.name) as draft, pq.ParquetWriter(draft, schema, **options) as writer:
+            summaries = []
             for chunk in self._chunks():
                 columns = [
                     _array(values, field) for values, field in zip(zip(*chunk, strict=True), schema, strict=True)
                 ]
-                writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
+                writer.write_batch(rows := pa.RecordBatch.from_arrays(columns, schema=schema))
+                summaries.append(summarize(rows))
+            write_summary(writer, add_up(summaries))
 
     def _chunks(self) -> Iterator[list[tables.TableRow]]:
         chunk, characters = [], 0

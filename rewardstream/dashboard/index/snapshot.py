@@ -10,6 +10,7 @@ from infra.messages.large_values import FIELDS
 from infra.output import OutputFolder
 from rewardstream.dashboard.index.engine import QueryEngine
 from rewardstream.dashboard.index.segments import EMPTY_SEGMENTS, Segment
+from rewardstream.dashboard.index.summary import Summary, add_up, read_summary
 from rewardstream.dashboard.stored.batches import StoredBatch
 from rewardstream.dashboard.stored.samples import Place, StoredSample, read_sample
 
@@ -23,6 +24,12 @@ _TABLES = """
 
 class NotFound(ReportedError):
     """The error for an address of something that the run does not have."""
+
+
+def with_ids(ids: Sequence[str]) -> tuple[str, dict[str, str]]:
+    """Return a condition on the column `id`, and its values. In this form, the engine can skip most files."""
+    values = {f"id{place}": each for place, each in enumerate(ids)}
+    return f"id IN ({', '.join(f'${name}' for name in values) or 'NULL'})", values
 
 
 class IndexSnapshot:
@@ -43,6 +50,9 @@ class IndexSnapshot:
             if batch is None or segment.table == "shadow" or not segment.sources or stored in segment.sources:
                 files[f"{segment.table}_files"].append(str(self._folder / segment.name))
         return self._engine.rows(f"{_TABLES} FROM ({sql})", {**(values or {}), **files, "batch": batch})
+
+    def summary(self, table: str) -> Summary:
+        return add_up(read_summary(self._folder / each.name) for each in self._segments if each.table == table)
 
     def batch(self, name: str) -> StoredBatch:
         if name not in self.batches:

@@ -16,7 +16,7 @@ from rewardstream.dashboard.stored.shadow import ShadowPart, read_shadow_part
 from rewardstream.dashboard.stored.texts import searched_texts
 from trainer.algorithms.rounding import is_close
 
-FORMAT = 1
+FORMAT = 2
 """The version of the tables. An index of another version is built again."""
 
 _QUESTION_CHARACTERS = 200

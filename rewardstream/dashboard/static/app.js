@@ -17,11 +17,14 @@ import * as settings from "./views/settings.js";
 import * as shadow from "./views/shadow.js";
 
 const VIEWS = new Map(Object.entries({ overview, samples, groups, sample, prompt, failures, shadow, settings }));
-const POLL_MS = 2000, HIDDEN_POLL_MS = 15000;
+const POLL_MS = 2000,
+  HIDDEN_POLL_MS = 15000;
 
 const main = document.querySelector("main");
 const scrolledTo = new Map();
-let outage = null, rendering = null, shown = { hash: null, place: null, data: null };
+let outage = null,
+  rendering = null,
+  shown = { hash: null, place: null, data: null };
 
 const dataVersion = () => JSON.stringify(runs.map((run) => [run.index, run.stop, run.metrics?.file]));
 
@@ -33,15 +36,19 @@ function showFrame() {
 }
 
 async function showView() {
-  const address = current(), hasMoved = location.hash !== shown.hash, mine = (rendering = {});
-  let data = dataVersion(), nodes;
+  const address = current(),
+    hasMoved = location.hash !== shown.hash,
+    mine = (rendering = {});
+  let data = dataVersion(),
+    nodes;
   main.ariaBusy = hasMoved;
   try {
     if (!VIEWS.has(address.view)) throw new Error(`There is no view named ${address.view}.`);
     nodes = await VIEWS.get(address.view).render(address);
   } catch (error) {
     data = null; // The next poll tries again. Until then, what is shown may stay only if it is for this address.
-    if (hasMoved || !(error instanceof Unreachable)) nodes = html("p", { class: "empty", role: "alert" }, error.message);
+    if (hasMoved || !(error instanceof Unreachable))
+      nodes = html("p", { class: "empty", role: "alert" }, error.message);
   }
   if (mine !== rendering) return;
   if (nodes) update(main, html("div", { key: address.view, class: `${address.view}-view` }, nodes));

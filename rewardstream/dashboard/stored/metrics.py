@@ -1,5 +1,6 @@
 """Following `metrics.jsonl` without holding its lines."""
 
+import codecs
 import os
 import threading
 from typing import Any, NamedTuple
@@ -59,4 +60,5 @@ class MetricsTail:
         with self._output.metrics.open("rb") as file:
             file.seek(offset)
             data = file.read(_PAGE_BYTES) + file.readline()
-        return data[: data.rfind(b"\n") + 1]
+        # A browser would drop a byte order mark, and then miscount the bytes that it has read.
+        return data[: data.rfind(b"\n") + 1].replace(codecs.BOM_UTF8, b"   ")

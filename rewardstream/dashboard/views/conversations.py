@@ -7,7 +7,7 @@ from typing import Any
 
 from infra.messages.sample import Chat, Sample, as_chat, is_prefilled, text_of
 from infra.messages.thoughts import split_thoughts
-from rewardstream.dashboard.index.snapshot import IndexSnapshot, NotFound
+from rewardstream.dashboard.index.snapshot import IndexSnapshot, NotFound, with_ids
 from rewardstream.dashboard.stored.samples import CONVERSATION_FIELDS, StoredSample
 from rewardstream.dashboard.stored.shadow import read_shadow_score
 
@@ -36,8 +36,8 @@ def with_conversations(index: IndexSnapshot, rows: list[dict[str, Any]], *, whol
         place = {name: row[name] for name in ("batch", "kind", "step", "prompt_key")}
         shown.append(place | sample.model_dump(include=_FIELDS) | _conversations_of(sample) | {"shadows": {}})
     trained = {sample["id"]: sample for sample in shown if sample["kind"] == "train"}
-    sql = "SELECT id, in_shadow FROM shadow WHERE id IN (SELECT unnest($ids::VARCHAR[])) ORDER BY in_shadow"
-    for row in index.rows(sql, {"ids": list(trained)}) if trained else ():
+    condition, ids = with_ids(list(trained))
+    for row in index.rows(f"SELECT id, in_shadow FROM shadow WHERE {condition} ORDER BY in_shadow", ids):
         score = read_shadow_score(index.output.shadow, row["in_shadow"])
         trained[row["id"]]["shadows"][score.pool] = score.model_dump()
     return shown

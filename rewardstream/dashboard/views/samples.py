@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from infra.messages.sample import text_of
-from rewardstream.dashboard.index.snapshot import IndexSnapshot
+from rewardstream.dashboard.index.snapshot import IndexSnapshot, with_ids
 from rewardstream.dashboard.stored.samples import CONVERSATION_FIELDS, StoredSample
 from rewardstream.dashboard.stored.texts import searched_texts
 from rewardstream.dashboard.views.conversations import parts_of
@@ -12,13 +12,14 @@ from rewardstream.dashboard.views.filters import SampleFilter
 from rewardstream.dashboard.views.shadow import scales
 
 _PAGE = 50
+_MOST_PARTED = 20
 _EXCERPT, _BEFORE_A_MATCH = 240, 60
 
 # The gap compares two rewards that may have different scales, so each is first standardised over the whole run.
-_WITH_SHADOW = """
+_GAP = "(real_reward - $real_mean) / $real_deviation - (reward - $shadow_mean) / $shadow_deviation"
+_WITH_SHADOW = f"""
     (FROM samples WHERE kind = 'train') JOIN (
-        SELECT id, reward AS shadow, outcome AS shadow_outcome, cause AS shadow_cause,
-            (real_reward - $real_mean) / $real_deviation - (reward - $shadow_mean) / $shadow_deviation AS gap
+        SELECT id, reward AS shadow, outcome AS shadow_outcome, cause AS shadow_cause, {_GAP} AS gap
         FROM shadow WHERE pool = $pool
     ) USING (id)
 """
@@ -50,6 +51,20 @@ def list_samples(index: IndexSnapshot, wanted: SampleFilter) -> dict[str, Any]:
         "page_size": _PAGE,
         "samples": [_summary(index, row, wanted) for row in found["page"] or []],
     }
+
+
+def list_parted(index: IndexSnapshot, wanted: SampleFilter) -> list[dict[str, Any]]:
+    """Return the samples with the greatest gap within the wanted steps. Unlike a filter, this joins only a few rows."""
+    sql = f"""
+        SELECT id, reward AS shadow, {_GAP} AS gap, NULL AS sorted_by FROM shadow
+        WHERE pool = $pool AND gap IS NOT NULL AND step BETWEEN coalesce($first, 0) AND coalesce($last, 2147483647)
+        ORDER BY gap {wanted.order}, in_shadow DESC LIMIT {_MOST_PARTED}
+    """
+    parted = {row["id"]: row for row in index.rows(sql, wanted.parameters | scales(index, wanted.pool or ""))}
+    condition, ids = with_ids(list(parted))
+    sql = f"SELECT id, batch, step, in_archive, in_failures FROM samples WHERE kind = 'train' AND {condition}"
+    stored = {row["id"]: row for row in index.rows(sql, ids)}
+    return [_summary(index, row | stored[name], wanted) for name, row in parted.items() if name in stored]
 
 
 def _summary(index: IndexSnapshot, row: dict[str, Any], wanted: SampleFilter) -> dict[str, Any]:

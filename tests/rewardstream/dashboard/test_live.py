@@ -1,7 +1,10 @@
 """The page while things change: a run that goes on, a server that goes away, and a Redis that stops answering."""
 
+import contextlib
+import json
 import re
 import signal
+from urllib.parse import urlencode
 
 import psutil
 import pytest
@@ -10,9 +13,11 @@ from playwright.sync_api import expect
 from infra.messages.codec import encode
 from infra.messages.types import Progress
 from infra.streams.keys import Keys
-from tests.support.dashboard import Dashboard, chart
-from tests.support.files import write_jsonl, write_project
-from tests.support.run_folders import RunWriter, scored
+from tests.support.dashboard import OPENER, Dashboard, chart
+from tests.support.files import write_code, write_jsonl, write_project
+from tests.support.parts import program
+from tests.support.processes import Commands, free_port, wait_for
+from tests.support.run_folders import MARKUP, RunWriter, scored
 
 pytestmark = pytest.mark.slow
 
@@ -120,3 +125,41 @@ def test_the_stages_show_backlogs_and_a_redis_that_hangs(commands, tmp_path, run
     redis.resume()
     page.get_by_role("link", name="Overview").click()
     expect(backlog).to_have_text("3 samples")
+
+
+def test_the_page_and_prometheus_show_dead_entries_and_outdated_workers(
+    commands, tmp_path, run, page, own_redis_server
+):
+    reward = write_code(tmp_path / "short.py", "def short(sample):\n    return 1\n")
+    config = {"run": "r", "output": "out", "redis": {"url": own_redis_server.url}, "rewards": {"s": "short.py:short"}}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    keys, client = Keys("r"), own_redis_server.client
+    commands.start("reward-worker", "config.yaml")
+    dashboard, address = Dashboard(commands, "config.yaml"), f"127.0.0.1:{free_port()}"
+    [old] = wait_for(lambda: client.hkeys(keys.workers))
+    client.xadd(keys.trajectories, {"not": "ours"})
+    reward.write_text(reward.read_text() + "# changed\n")
+    commands.start("reward-worker", "config.yaml")
+    run.metrics.append({"step": 3, f"reward/{MARKUP}\n\\": 0.5})
+
+    def scraped(query):
+        with contextlib.suppress(OSError):  # Prometheus may still be starting.
+            answer = json.load(OPENER.open(f"http://{address}/api/v1/query?{urlencode({'query': query})}"))
+            return [(each["metric"], float(each["value"][1])) for each in answer["data"]["result"]]
+
+    job = {"job_name": "run", "scrape_interval": "1s", "static_configs": [{"targets": [f"127.0.0.1:{dashboard.port}"]}]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    with Commands(tmp_path, program("prometheus")) as prometheus:
+        prometheus.start("--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}")
+        page.goto(dashboard.url)
+        expect(page.locator(".stage .warning")).to_have_text(f"Old rewards on {old.decode()}")
+        expect(page.locator(".verdict")).to_contain_text("Dead entries: 1.")
+        [(labels, _)] = wait_for(
+            lambda: scraped("rewardstream_stage_outdated == 1 and on() rewardstream_dead == 1"), 60
+        )
+        assert (labels["run"], labels["stage"], labels["pool"]) == ("r", "scoring", "default")
+        latest = {labels["key"]: value for labels, value in scraped("rewardstream_metric")}
+        assert (latest["reward/mean"], latest[f"reward/{MARKUP}\n\\"]) == (0.2, 0.5)
+
+        psutil.Process(client.info()["process_id"]).suspend()
+        wait_for(lambda: scraped("rewardstream_up == 0 and on() up == 1"), 60)

@@ -50,7 +50,8 @@ const SHARED_FILTERS = [
 
 // Returns the parameters of the list of the samples from which a metric was computed at one step.
 export function samplesBehind(key, step) {
-  const isEvaluation = key.startsWith("eval/"), name = isEvaluation ? key.slice("eval/".length) : key;
+  const isEvaluation = key.startsWith("eval/"),
+    name = isEvaluation ? key.slice("eval/".length) : key;
   const filters = [...SHARED_FILTERS, ...(isEvaluation ? EVALUATION_FILTERS : TRAINING_FILTERS)];
   const [pattern, filter] = filters.find(([each]) => each.test(name)) ?? [/^/, () => ({})];
   return { batch: `${isEvaluation ? "eval" : "train"}-${step}`, ...filter(...name.match(pattern).slice(1)) };

@@ -4,7 +4,8 @@ import { Chart, closest } from "./chart.js";
 import { COLOURS } from "./plotly.js";
 
 // Each cell has `x`, `y`, `count`, a `text` that describes it, and the `address` of its samples.
-export const cells = (title, note, list) => html("cell-chart", { key: title, class: "large", spec: { title, note, cells: list } });
+export const cells = (title, note, list) =>
+  html("cell-chart", { key: title, class: "large", spec: { title, note, cells: list } });
 
 class CellChart extends Chart {
   prepare() {
@@ -16,9 +17,19 @@ class CellChart extends Chart {
   }
 
   figure() {
-    const column = (name) => this.stops.map((cell) => cell[name]), most = Math.max(...column("count"));
-    const marker = { color: COLOURS[0], opacity: 0.55, size: column("count").map((count) => 6 + 18 * Math.sqrt(count / most)) };
-    return { traces: [{ x: column("x"), y: column("y"), mode: "markers", marker }], xaxis: { fixedrange: true }, dragmode: false, left: 49 };
+    const column = (name) => this.stops.map((cell) => cell[name]),
+      most = Math.max(...column("count"));
+    const marker = {
+      color: COLOURS[0],
+      opacity: 0.55,
+      size: column("count").map((count) => 6 + 18 * Math.sqrt(count / most)),
+    };
+    return {
+      traces: [{ x: column("x"), y: column("y"), mode: "markers", marker }],
+      xaxis: { fixedrange: true },
+      dragmode: false,
+      left: 49,
+    };
   }
 
   nearest(point) {

@@ -15,7 +15,13 @@ const MOVES = { ArrowLeft: -1, ArrowRight: 1, PageUp: -20, PageDown: 20, Home: -
 
 export class Chart extends HTMLElement {
   at = null;
-  #spec; #head; #plot; #cursor; #observers; #wanted; #drawn;
+  #spec;
+  #head;
+  #plot;
+  #cursor;
+  #observers;
+  #wanted;
+  #drawn;
   #isVisible = false;
 
   get spec() {
@@ -31,7 +37,9 @@ export class Chart extends HTMLElement {
     this.#head = html("figcaption");
     this.#cursor = html("div", { class: "cursor", hidden: true });
     this.#plot = html("div", {
-      class: "plot", tabindex: 0, role: "application",
+      class: "plot",
+      tabindex: 0,
+      role: "application",
       "aria-label": `${this.spec.title}. The arrow keys move through the values, and Enter opens their samples.`,
       onpointermove: (event) => this.#plot.layout && this.#moveTo(this.nearest(this.#pointOf(event))),
       onpointerleave: () => document.activeElement !== this.#plot && this.#moveTo(null),
@@ -72,13 +80,18 @@ export class Chart extends HTMLElement {
   }
 
   async #draw() {
-    const Plotly = this.#isVisible && (await loadPlotly().catch(() => null)); // The next refresh tries again.
-    const { clientWidth: width, clientHeight: height } = this.#plot, version = [width, height, this.#wanted].join();
+    const Plotly = this.#isVisible && (await loadPlotly());
+    const { clientWidth: width, clientHeight: height } = this.#plot,
+      version = [width, height, this.#wanted].join();
     if (!Plotly || !this.isConnected || !width || version === this.#drawn) return;
-    const isNew = !this.#plot.layout, { traces, ...options } = this.figure();
+    const isNew = !this.#plot.layout,
+      { traces, ...options } = this.figure();
     this.#drawn = version;
     await Plotly.react(this.#plot, traces, layoutOf({ width, height, ...options }), OPTIONS);
-    if (isNew) this.#plot.on?.("plotly_relayout", (change) => this.spec.zoom?.(change["xaxis.range[0]"], change["xaxis.range[1]"]));
+    if (isNew)
+      this.#plot.on?.("plotly_relayout", (change) =>
+        this.spec.zoom?.(change["xaxis.range[0]"], change["xaxis.range[1]"]),
+      );
     this.#moveTo(this.at);
   }
 
@@ -123,7 +136,8 @@ export class Chart extends HTMLElement {
 }
 
 export function closest(items, distanceOf) {
-  let best, least = Infinity;
+  let best,
+    least = Infinity;
   for (const item of items) {
     const distance = distanceOf(item);
     if (distance < least) [best, least] = [item, distance];

@@ -6,7 +6,9 @@ export function current() {
 }
 
 export function queryOf(parameters) {
-  return new URLSearchParams(Object.entries(parameters).filter(([, value]) => ![null, undefined, ""].includes(value))).toString();
+  return new URLSearchParams(
+    Object.entries(parameters).filter(([, value]) => ![null, undefined, ""].includes(value)),
+  ).toString();
 }
 
 // Returns the address of a view. It stays with the current run, unless the parameters name one.

@@ -1,6 +1,7 @@
 // Building and updating the page. All text reaches it as text nodes, and nothing is ever parsed as HTML.
 
-const present = (children) => [children].flat(Infinity).filter((child) => ![null, undefined, false, ""].includes(child));
+const present = (children) =>
+  [children].flat(Infinity).filter((child) => ![null, undefined, false, ""].includes(child));
 
 // `key` identifies an element among its siblings. Handlers, and a chart's `spec`, become properties.
 export function html(tag, attributes = {}, ...children) {

@@ -26,7 +26,8 @@ export async function metricsOf(run) {
   let known = metricsByRun.get(run.name);
   if (!known || known.file !== file) metricsByRun.set(run.name, (known = { file, offset: 0, series: new Map() }));
   while (known.offset < size) {
-    const offset = known.offset, text = await getText("metrics", { run: run.name, offset });
+    const offset = known.offset,
+      text = await getText("metrics", { run: run.name, offset });
     if (!text) break;
     if (offset !== known.offset) continue; // Another view has read these lines meanwhile.
     for (const line of text.split("\n")) if (line.trim()) addLine(known.series, JSON.parse(line.trim()));

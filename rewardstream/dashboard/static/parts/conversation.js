@@ -3,12 +3,18 @@ import { html } from "../lib/dom.js";
 import { asText, counted, number } from "../lib/format.js";
 import { folded, hasMatch, marked } from "./text.js";
 
-const LONGEST_OPEN_THOUGHT = 1200, LONGEST_OPEN_SYSTEM_PROMPT = 400;
+const LONGEST_OPEN_THOUGHT = 1200,
+  LONGEST_OPEN_SYSTEM_PROMPT = 400;
 
 // Returns how many messages all of the conversations start with. The last message of each is never counted.
 export function sharedStart(conversations) {
-  const textOf = ({ role, parts }) => JSON.stringify([role, parts]), [first] = conversations;
-  const isShared = (place) => conversations.every((each) => place < each.length - 1 && each[place].turn === undefined && textOf(each[place]) === textOf(first[place]));
+  const textOf = ({ role, parts }) => JSON.stringify([role, parts]),
+    [first] = conversations;
+  const isShared = (place) =>
+    conversations.every(
+      (each) =>
+        place < each.length - 1 && each[place].turn === undefined && textOf(each[place]) === textOf(first[place]),
+    );
   let count = 0;
   while (first && isShared(count)) count++;
   return count;
@@ -18,42 +24,81 @@ export const messages = (list, options = {}) => list.map((each) => message(each,
 
 // `skip` is the number of messages at the start that are shown elsewhere. `unfold` opens every thought and branch.
 export function conversations(sample, { skip = 0, search, unfold } = {}) {
-  const options = { search, unfold, turnValues: sample.per_turn ?? sample.turn_rewards }, { branches } = sample;
+  const options = { search, unfold, turnValues: sample.per_turn ?? sample.turn_rewards },
+    { branches } = sample;
   if (!branches.length) return html("p", { class: "faint" }, "The run has not stored this sample's conversation.");
   const last = messages(branches.at(-1).slice(skip), options);
   if (branches.length === 1) return last;
   const branch = (own, place) => {
-    const shared = place ? sharedStart([branches[place - 1], own]) : 0, rest = own.slice(shared);
+    const shared = place ? sharedStart([branches[place - 1], own]) : 0,
+      rest = own.slice(shared);
     const isFound = rest.some(({ parts }) => parts.some(({ text }) => hasMatch(text, search)));
-    return html("details", { key: place, class: "branch", open: unfold || isFound },
-      html("summary", {}, `Branch ${place + 1} of ${branches.length} · ${counted(rest.length, "message")}`, shared > 0 && ` after the first ${shared} of branch ${place}`),
-      messages(rest, options));
+    return html(
+      "details",
+      { key: place, class: "branch", open: unfold || isFound },
+      html(
+        "summary",
+        {},
+        `Branch ${place + 1} of ${branches.length} · ${counted(rest.length, "message")}`,
+        shared > 0 && ` after the first ${shared} of branch ${place}`,
+      ),
+      messages(rest, options),
+    );
   };
   return [
     branches.slice(0, -1).map(branch),
-    html("details", { key: "last", class: "branch", open: true }, html("summary", {}, `Branch ${branches.length} of ${branches.length} · with the last reply`), last),
+    html(
+      "details",
+      { key: "last", class: "branch", open: true },
+      html("summary", {}, `Branch ${branches.length} of ${branches.length} · with the last reply`),
+      last,
+    ),
   ];
 }
 
 function message({ role, name, parts, turn }, { search, unfold, turnValues }) {
   const part = ({ kind, text }) => {
     if (kind === "call") return call(text, search);
-    if (kind === "thought") return folded("thought", text, { search, kind, shortest: unfold ? Infinity : LONGEST_OPEN_THOUGHT });
+    if (kind === "thought")
+      return folded("thought", text, { search, kind, shortest: unfold ? Infinity : LONGEST_OPEN_THOUGHT });
     if (role === "system" && text.length > LONGEST_OPEN_SYSTEM_PROMPT) return folded("system prompt", text, { search });
     return html("p", {}, marked(text, search));
   };
-  return html("div", { class: `message ${["assistant", "tool"].includes(role) ? role : "other"}` },
-    html("small", { class: "role" }, role, name && ` · ${name}`,
-      turn !== undefined && turnValues && html("span", { class: "chip turn" }, `turn ${turn + 1} `, html("b", {}, number(turnValues[turn])))),
-    parts.length ? parts.map(part) : html("p", { class: "faint" }, "(no text)"));
+  return html(
+    "div",
+    { class: `message ${["assistant", "tool"].includes(role) ? role : "other"}` },
+    html(
+      "small",
+      { class: "role" },
+      role,
+      name && ` · ${name}`,
+      turn !== undefined &&
+        turnValues &&
+        html("span", { class: "chip turn" }, `turn ${turn + 1} `, html("b", {}, number(turnValues[turn]))),
+    ),
+    parts.length ? parts.map(part) : html("p", { class: "faint" }, "(no text)"),
+  );
 }
 
 // A call in JSON is shown argument by argument, so that code in an argument keeps its lines.
 function call(text, search) {
-  const { name, arguments: given } = parsed(text) ?? {}, values = typeof given === "string" ? parsed(given) : given;
-  if (typeof name !== "string" || typeof values !== "object" || !values) return html("pre", { class: "call" }, marked(text, search));
-  return html("div", { class: "call" }, html("b", {}, marked(name, search)),
-    html("dl", {}, Object.entries(values).map(([key, value]) => [html("dt", {}, key), html("dd", {}, marked(asText(value), search))])));
+  const { name, arguments: given } = parsed(text) ?? {},
+    values = typeof given === "string" ? parsed(given) : given;
+  if (typeof name !== "string" || typeof values !== "object" || !values)
+    return html("pre", { class: "call" }, marked(text, search));
+  return html(
+    "div",
+    { class: "call" },
+    html("b", {}, marked(name, search)),
+    html(
+      "dl",
+      {},
+      Object.entries(values).map(([key, value]) => [
+        html("dt", {}, key),
+        html("dd", {}, marked(asText(value), search)),
+      ]),
+    ),
+  );
 }
 
 function parsed(text) {

@@ -5,12 +5,20 @@ import { counted, number } from "../lib/format.js";
 import { folded, marked } from "./text.js";
 
 export const chip = (name, value, attributes = {}) =>
-  html(attributes.href ? "a" : "span", { ...attributes, class: `chip ${attributes.class ?? ""}` }, name, name && " ", html("b", {}, value));
+  html(
+    attributes.href ? "a" : "span",
+    { ...attributes, class: `chip ${attributes.class ?? ""}` },
+    name,
+    name && " ",
+    html("b", {}, value),
+  );
 
 // `mean` is the group's mean, if the sample is to be compared with it.
 export function rewardChip(outcome, reward, mean = null) {
   if (reward === null) return chip("", outcome, { class: outcome === "skipped" ? "total" : "total below" });
-  return chip("reward", number(reward), { class: `total ${mean === null || reward === mean ? "" : reward > mean ? "above" : "below"}` });
+  return chip("reward", number(reward), {
+    class: `total ${mean === null || reward === mean ? "" : reward > mean ? "above" : "below"}`,
+  });
 }
 
 export function scoreChips(sample, { mean, run } = {}) {
@@ -18,20 +26,34 @@ export function scoreChips(sample, { mean, run } = {}) {
   const inBatch = (filter) => ({ href: link("samples", { ...(run && { run }), batch, ...filter }) });
   return [
     rewardChip(outcome, score.reward, mean),
-    Object.entries(score.rewards).map(([name, value]) => chip(name, number(value), inBatch({ sort: `reward/${name}` }))),
+    Object.entries(score.rewards).map(([name, value]) =>
+      chip(name, number(value), inBatch({ sort: `reward/${name}` })),
+    ),
     Object.values(sample.shadows).map(({ pool, reward, status }) =>
-      chip(`shadow ${pool}`, reward === null ? status : number(reward), { class: "shadow", ...inBatch({ pool, sort: "gap" }) })),
+      chip(`shadow ${pool}`, reward === null ? status : number(reward), {
+        class: "shadow",
+        ...inBatch({ pool, sort: "gap" }),
+      }),
+    ),
     tokens !== null && html("a", { class: "faint", ...inBatch({ sort: "tokens" }) }, counted(tokens, "token")),
     stop && stop !== "end" && html("a", { class: "faint", ...inBatch({ stop }) }, `stopped by ${stop}`),
   ];
 }
 
 export function errors(sample, { search, unfold } = {}) {
-  const error = (text, traceback) => text && html("div", { class: "error" },
-    html("p", { class: "warning" }, marked(text, search)), folded("traceback", traceback, { shortest: unfold ? Infinity : 0 }));
+  const error = (text, traceback) =>
+    text &&
+    html(
+      "div",
+      { class: "error" },
+      html("p", { class: "warning" }, marked(text, search)),
+      folded("traceback", traceback, { shortest: unfold ? Infinity : 0 }),
+    );
   return [
     error(sample.score.error, sample.traceback),
-    Object.values(sample.shadows).map((shadow) => error(shadow.error && `In the shadow pool ${shadow.pool}: ${shadow.error}`, shadow.traceback)),
+    Object.values(sample.shadows).map((shadow) =>
+      error(shadow.error && `In the shadow pool ${shadow.pool}: ${shadow.error}`, shadow.traceback),
+    ),
     error(sample.warning),
   ];
 }
@@ -49,8 +71,34 @@ export const notes = (sample, search) => [
 
 // The turns are in the order of time, across branches.
 export function turnTable({ per_turn: weighted, turn_rewards: given, reply_lengths: lengths }) {
-  const rows = [["reward", weighted], ["from the environment", given], ["tokens", lengths]].filter(([, values]) => values);
-  return (weighted || given) && html("div", { class: "scrolls" }, html("table", { class: "turns" },
-    html("tr", {}, html("th", {}, "turn"), rows[0][1].map((_, turn) => html("th", {}, turn + 1))),
-    rows.map(([name, values]) => html("tr", {}, html("th", {}, name), values.map((value) => html("td", {}, number(value)))))));
+  const rows = [
+    ["reward", weighted],
+    ["from the environment", given],
+    ["tokens", lengths],
+  ].filter(([, values]) => values);
+  return (
+    (weighted || given) &&
+    html(
+      "div",
+      { class: "scrolls" },
+      html(
+        "table",
+        { class: "turns" },
+        html(
+          "tr",
+          {},
+          html("th", {}, "turn"),
+          rows[0][1].map((_, turn) => html("th", {}, turn + 1)),
+        ),
+        rows.map(([name, values]) =>
+          html(
+            "tr",
+            {},
+            html("th", {}, name),
+            values.map((value) => html("td", {}, number(value))),
+          ),
+        ),
+      ),
+    )
+  );
 }

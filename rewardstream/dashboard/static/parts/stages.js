@@ -5,19 +5,34 @@ import { runs } from "../lib/runs.js";
 import { stepOf } from "./header.js";
 
 const STEPS_FOR_THE_PACE = 10;
+const NEEDS_NO_ACTION =
+  /^(the run is done|the stages are in balance|scoring keeps up|it is too early|the trainer is loading)/;
 
 export function stages(run, metrics) {
   const { status } = run;
   if (!status) return null;
   const shown = status.phase === "done" ? [] : status.stages.filter((stage) => stage.name !== "producing");
   const most = Math.max(1, ...shown.map((stage) => stage.backlog));
-  const isWell = status.phase === "done" || (shown.length > 0 && !status.bottleneck && !status.outages?.length);
-  return html("section", { key: run.name, "aria-label": `The stages of ${run.name}` },
-    !run.stop && html("p", { class: `notice verdict ${isWell ? "good" : "slow"}` },
-      runs.length > 1 && html("b", {}, `${run.name}: `), sentence(status.verdict),
-      status.dead > 0 && ` Dead entries: ${number(status.dead)}. \`rewardstream dead list\` shows them.`,
-      html("small", {}, outlook(run, metrics))),
-    shown.length > 0 && html("div", { class: "pipeline" }, shown.map((stage) => card(stage, status.bottleneck, most))));
+  const isWell = NEEDS_NO_ACTION.test(status.verdict);
+  return html(
+    "section",
+    { key: run.name, "aria-label": `The stages of ${run.name}` },
+    !run.stop &&
+      html(
+        "p",
+        { class: `notice verdict ${isWell ? "good" : "slow"}` },
+        runs.length > 1 && html("b", {}, `${run.name}: `),
+        sentence(status.verdict),
+        status.dead > 0 && ` Dead entries: ${number(status.dead)}. \`rewardstream dead list\` shows them.`,
+        html("small", {}, outlook(run, metrics)),
+      ),
+    shown.length > 0 &&
+      html(
+        "div",
+        { class: "pipeline" },
+        shown.map((stage) => card(stage, status.bottleneck, most)),
+      ),
+  );
 }
 
 function outlook(run, metrics) {
@@ -28,15 +43,39 @@ function outlook(run, metrics) {
 
 function card(stage, bottleneck, most) {
   const isSlow = bottleneck?.stage === stage.name && (bottleneck.pool ?? "") === stage.pool;
+  const ranks = stage.workers[0]?.ranks;
   const facts = {
-    "samples/s": number(stage.rate), capacity: number(stage.capacity), latency: duration(stage.latency_seconds),
-    oldest: duration(stage.oldest_seconds), failed: number(stage.failed),
+    "samples/s": number(stage.rate),
+    capacity: number(stage.capacity),
+    latency: duration(stage.latency_seconds),
+    oldest: duration(stage.oldest_seconds),
+    failed: number(stage.failed),
   };
-  return html("article", { key: stage.title, class: isSlow ? "stage slow" : "stage" },
-    html("h2", {}, stage.title + (stage.shadow ? ", shadow" : ""),
-      html("small", { title: stage.workers.map((worker) => worker.name).join("\n") }, counted(stage.workers.length, "worker"))),
-    html("p", { class: "backlog" }, html("b", {}, number(stage.backlog)), stage.name === "generating" ? " prompts" : " samples"),
+  return html(
+    "article",
+    { key: stage.title, class: isSlow ? "stage slow" : "stage" },
+    html(
+      "h2",
+      {},
+      stage.title + (stage.shadow ? ", shadow" : ""),
+      html(
+        "small",
+        { title: stage.workers.map((worker) => worker.name).join("\n") },
+        ranks > 1 ? counted(ranks, "rank") : counted(stage.workers.length, "worker"),
+      ),
+    ),
+    html(
+      "p",
+      { class: "backlog" },
+      html("b", {}, number(stage.backlog)),
+      stage.name === "generating" ? " prompts" : " samples",
+    ),
     html("progress", { value: stage.backlog, max: most }),
-    html("dl", {}, Object.entries(facts).map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value)))),
-    stage.outdated.length > 0 && html("p", { class: "warning" }, `Old rewards on ${stage.outdated.join(", ")}`));
+    html(
+      "dl",
+      {},
+      Object.entries(facts).map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))),
+    ),
+    stage.outdated.length > 0 && html("p", { class: "warning" }, `Old rewards on ${stage.outdated.join(", ")}`),
+  );
 }

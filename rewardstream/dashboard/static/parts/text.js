@@ -19,6 +19,10 @@ export function marked(text, search) {
 export function folded(title, value, { search, shortest = 0, kind } = {}) {
   if (value === null || value === undefined || (typeof value === "object" && !Object.keys(value).length)) return null;
   const text = asText(value);
-  return html("details", { key: title, class: kind, open: text.length <= shortest || hasMatch(text, search) },
-    html("summary", {}, title, text.length > 1000 && ` · ${number(text.length)} characters`), html("pre", {}, marked(text, search)));
+  return html(
+    "details",
+    { key: title, class: kind, open: text.length <= shortest || hasMatch(text, search) },
+    html("summary", {}, title, text.length > 1000 && ` · ${number(text.length)} characters`),
+    html("pre", {}, marked(text, search)),
+  );
 }

@@ -2,21 +2,37 @@
 import { html } from "../lib/dom.js";
 import { number } from "../lib/format.js";
 
-const SHADES = 5, DARKEST_LOG_PROB = 5;
+const SHADES = 5,
+  DARKEST_LOG_PROB = 5;
 
 // `by` is "values" or "log_probs".
 export function tokenText(tokens, by, replyLengths) {
-  const values = tokens[by], readout = "Point at a token, or move through the tokens with the arrow keys.";
-  const largest = by === "values" ? values.reduce((most, value) => Math.max(most, Math.abs(value)), 0) || 1 : DARKEST_LOG_PROB;
+  const values = tokens[by],
+    readout = "Point at a token, or move through the tokens with the arrow keys.";
+  const largest =
+    by === "values" ? values.reduce((most, value) => Math.max(most, Math.abs(value)), 0) || 1 : DARKEST_LOG_PROB;
   const token = (place) => {
-    const shade = Math.min(SHADES, Math.round((SHADES * Math.abs(values[place])) / largest)), text = tokens.texts[place];
-    return html("span", { class: `token ${values[place] < 0 ? "minus" : "plus"} shade-${shade}`, "data-place": place }, text.replaceAll("\n", "↵\n"));
+    const shade = Math.min(SHADES, Math.round((SHADES * Math.abs(values[place])) / largest)),
+      text = tokens.texts[place];
+    return html(
+      "span",
+      { class: `token ${values[place] < 0 ? "minus" : "plus"} shade-${shade}`, "data-place": place },
+      text.replaceAll("\n", "↵\n"),
+    );
   };
   let start = 0;
   const reply = (length, turn, all) => {
     const first = (start += length) - length;
-    return html("div", { class: "message assistant" }, html("small", { class: "role" }, all.length > 1 ? `turn ${turn + 1}` : "assistant"),
-      html("p", {}, Array.from({ length: Math.min(length, values.length - first) }, (_, place) => token(first + place))));
+    return html(
+      "div",
+      { class: "message assistant" },
+      html("small", { class: "role" }, all.length > 1 ? `turn ${turn + 1}` : "assistant"),
+      html(
+        "p",
+        {},
+        Array.from({ length: Math.min(length, values.length - first) }, (_, place) => token(first + place)),
+      ),
+    );
   };
   const point = (area, place) => {
     const span = area.querySelector(`[data-place="${place}"]`);
@@ -27,13 +43,18 @@ export function tokenText(tokens, by, replyLengths) {
     return span;
   };
   const onkeydown = ({ key, currentTarget: area }) => {
-    const move = { ArrowLeft: -1, ArrowRight: 1 }[key], place = Number(area.querySelector(".pointed")?.dataset.place ?? -1);
+    const move = { ArrowLeft: -1, ArrowRight: 1 }[key],
+      place = Number(area.querySelector(".pointed")?.dataset.place ?? -1);
     if (move) point(area, Math.max(0, place + move))?.scrollIntoView({ block: "nearest" });
   };
   const onpointerover = ({ target, currentTarget }) => point(currentTarget, target.dataset.place);
   // With a `spec`, the element keeps its children at an update, and so the token that is pointed at.
-  return html("div", { key: `${by} ${values.length}`, spec: tokens, class: "tokens", tabindex: 0, onkeydown, onpointerover },
-    html("p", { class: "readout", "aria-live": "polite" }, readout), (replyLengths ?? [values.length]).map(reply));
+  return html(
+    "div",
+    { key: `${by} ${values.length}`, spec: tokens, class: "tokens", tabindex: 0, onkeydown, onpointerover },
+    html("p", { class: "readout", "aria-live": "polite" }, readout),
+    (replyLengths ?? [values.length]).map(reply),
+  );
 }
 
 function describe({ texts, ids, log_probs: logProbs, values }, place) {

@@ -8,27 +8,54 @@ import { conversations } from "../parts/conversation.js";
 import { errors, notes, rowValues, scoreChips, turnTable } from "../parts/scores.js";
 import { tokenText } from "../parts/tokens.js";
 
-const TABS = [[undefined, "Conversation"], ["values", "Values by token"], ["log_probs", "Log-probabilities"]];
+const TABS = [
+  [undefined, "Conversation"],
+  ["values", "Values by token"],
+  ["log_probs", "Log-probabilities"],
+];
 
 export async function render(address) {
-  const sample = await get("sample", address), { id, batch, group } = sample, options = { search: address.q, unfold: true };
-  const facts = [batchTitle(batch), sample.data_source, sample.policy_version !== null && `policy version ${sample.policy_version}`, sample.dropped && "dropped"];
-  const tab = ([show, text]) => html("a", { href: changed({ show }), "aria-current": show === address.show && "page" }, text);
-  return html("article", { key: `${batch} ${id}`, class: "sample" },
-    html("div", { class: "facts" }, html("h2", {}, id), html("span", { class: "faint spacer" }, facts.filter(Boolean).join(" · ")),
+  const sample = await get("sample", address),
+    { id, batch, group } = sample,
+    options = { search: address.q, unfold: true };
+  const facts = [
+    batchTitle(batch),
+    sample.data_source,
+    sample.policy_version !== null && `policy version ${sample.policy_version}`,
+    sample.dropped && "dropped",
+  ];
+  const tab = ([show, text]) =>
+    html("a", { href: changed({ show }), "aria-current": show === address.show && "page" }, text);
+  return html(
+    "article",
+    { key: `${batch} ${id}`, class: "sample" },
+    html(
+      "div",
+      { class: "facts" },
+      html("h2", {}, id),
+      html("span", { class: "faint spacer" }, facts.filter(Boolean).join(" · ")),
       html("a", { href: link("groups", { batch, group }) }, "Its group"),
-      sample.prompt_key && html("a", { href: link("prompt", { key: sample.prompt_key }) }, "This prompt over training")),
+      sample.prompt_key && html("a", { href: link("prompt", { key: sample.prompt_key }) }, "This prompt over training"),
+    ),
     html("div", { class: "facts scores" }, scoreChips(sample)),
     html("div", {}, errors(sample, options), turnTable(sample)),
     html("nav", { class: "tabs" }, TABS.map(tab)),
-    html("div", { key: address.show ?? "text" }, address.show ? await tokens(sample, address.show) : conversations(sample, options)),
-    rowValues(sample, address.q), notes(sample, address.q));
+    html(
+      "div",
+      { key: address.show ?? "text" },
+      address.show ? await tokens(sample, address.show) : conversations(sample, options),
+    ),
+    rowValues(sample, address.q),
+    notes(sample, address.q),
+  );
 }
 
 async function tokens({ batch, id, reply_lengths: lengths }, by) {
   try {
     const found = await get("tokens", { batch, id });
-    return found[by]?.length ? tokenText(found, by, lengths) : empty("No reward has given this sample a value for each token.");
+    return found[by]?.length
+      ? tokenText(found, by, lengths)
+      : empty("No reward has given this sample a value for each token.");
   } catch (error) {
     return empty(error.message);
   }

@@ -15,13 +15,15 @@ const KINDS = { train: "training", eval: "evaluation" };
 let held = null;
 
 export async function render(address) {
-  const run = runOf(address), filter = { ...address, view: null, open: null };
+  const run = runOf(address),
+    filter = { ...address, view: null, open: null };
   const question = [queryOf(filter), run.metrics?.file, run.index?.progress].join();
   if (held?.question !== question || (!held.found.count && held.version !== run.index?.version)) {
     const [found, choices] = await Promise.all([get("samples", filter), get("choices")]);
     held = { question, version: run.index?.version, found, choices };
   }
-  const { found, choices, version } = held, page = Number(address.page ?? 1);
+  const { found, choices, version } = held,
+    page = Number(address.page ?? 1);
   const refresh = () => {
     held = null;
     dispatchEvent(new Event("hashchange"));
@@ -29,11 +31,21 @@ export async function render(address) {
   return [
     filters(address, choices, run.index?.pools ?? []),
     charts(address, found, choices.batches),
-    html("div", { key: "total", class: "bar" },
-      html("h2", { id: "total" }, counted(found.count, "sample"), found.mean !== null && html("small", {}, `mean reward ${number(found.mean)}`)),
+    html(
+      "div",
+      { key: "total", class: "bar" },
+      html(
+        "h2",
+        { id: "total" },
+        counted(found.count, "sample"),
+        found.mean !== null && html("small", {}, `mean reward ${number(found.mean)}`),
+      ),
       version !== run.index?.version && html("button", { onclick: refresh }, "Show the new samples"),
-      pager(page, found.page_size, found.count, { open: null })),
-    found.count ? await sampleList(found.samples, filter, address.open) : empty(choices.batches.length ? "No sample matches." : "The run has stored no samples."),
+      pager(page, found.page_size, found.count, { open: null }),
+    ),
+    found.count
+      ? await sampleList(found.samples, filter, address.open)
+      : empty(choices.batches.length ? "No sample matches." : "The run has stored no samples."),
     html("div", { key: "end", class: "bar" }, pager(page, found.page_size, found.count, { open: null })),
   ];
 }
@@ -42,14 +54,27 @@ export async function render(address) {
 function charts(address, found, batches) {
   const total = batches.reduce((sum, { size }) => sum + size, 0);
   if (address.batch || !found.count || found.count === total) return null;
-  const series = (valueOf) => Object.entries(KINDS).flatMap(([kind, name]) => {
-    const own = batches.filter((batch) => batch.kind === kind && batch.size);
-    const link = (step) => changed({ batch: `${kind}-${step}`, first: null, last: null, kind: null, page: null, open: null });
-    const y = own.map((batch) => valueOf(found.by_batch[batch.name] ?? [0, null], batch));
-    return own.some((batch) => found.by_batch[batch.name]) ? [{ name, link, x: own.map(({ step }) => step), y }] : [];
-  });
+  const series = (valueOf) =>
+    Object.entries(KINDS).flatMap(([kind, name]) => {
+      const own = batches.filter((batch) => batch.kind === kind && batch.size);
+      const link = (step) =>
+        changed({ batch: `${kind}-${step}`, first: null, last: null, kind: null, page: null, open: null });
+      const y = own.map((batch) => valueOf(found.by_batch[batch.name] ?? [0, null], batch));
+      return own.some((batch) => found.by_batch[batch.name]) ? [{ name, link, x: own.map(({ step }) => step), y }] : [];
+    });
   const options = zoomable(address, { page: null, open: null });
-  return html("section", { key: "charts", class: "charts large" },
-    curves("Share of the samples that match", series(([count], { size }) => count / size), options),
-    curves("Mean reward of the matches", series(([, mean]) => mean), options));
+  return html(
+    "section",
+    { key: "charts", class: "charts large" },
+    curves(
+      "Share of the samples that match",
+      series(([count], { size }) => count / size),
+      options,
+    ),
+    curves(
+      "Mean reward of the matches",
+      series(([, mean]) => mean),
+      options,
+    ),
+  );
 }

@@ -10,11 +10,26 @@ export async function render() {
   const shown = await Promise.all(runs.map(async (run) => ({ run, ...(await get("settings", { run: run.name })) })));
   const change = ({ key, step, before, after }) => [key, step, settingText(before), settingText(after)];
   return [
-    shown.filter((each) => !each.is_whole).map(({ run }) =>
-      html("p", { class: "bar faint" }, `${run.name} has no config.resolved.json, so only the settings in its run.json are known.`)),
+    shown
+      .filter((each) => !each.is_whole)
+      .map(({ run }) =>
+        html(
+          "p",
+          { class: "bar faint" },
+          `${run.name} has no config.resolved.json, so only the settings in its run.json are known.`,
+        ),
+      ),
     runs.length > 1 && differences(shown),
-    shown.filter(({ changes }) => changes.length).map(({ run, changes }) =>
-      table(`changes of ${run.name}`, `Changed when ${run.name} was resumed`, ["", "after step", "from", "to"], changes.map(change))),
+    shown
+      .filter(({ changes }) => changes.length)
+      .map(({ run, changes }) =>
+        table(
+          `changes of ${run.name}`,
+          `Changed when ${run.name} was resumed`,
+          ["", "after step", "from", "to"],
+          changes.map(change),
+        ),
+      ),
     settingsTable("All settings", shown, settingKeys(shown)),
   ];
 }
