@@ -1,13 +1,13 @@
 """The dashboard's web server. Every route is a GET, and changes nothing in a run."""
 
 import asyncio
-import ipaddress
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 
+from infra.addresses import is_loopback
 from infra.errors import InputError, ReportedError
 from rewardstream.dashboard.assets import asset_routes
 from rewardstream.dashboard.index.cache import open_cache
@@ -58,7 +58,7 @@ def _application(runs: Sequence[WatchedRun], host: str) -> web.Application:
 
         A web page elsewhere could otherwise point a name of its own at loopback, and read the run.
         """
-        if _is_loopback(host) and not _is_loopback(request.url.host or ""):
+        if is_loopback(host) and not is_loopback(request.url.host or ""):
             raise web.HTTPForbidden(text="Open this page as localhost.")
         try:
             response: web.StreamResponse = await handler(request)
@@ -72,10 +72,3 @@ def _application(runs: Sequence[WatchedRun], host: str) -> web.Application:
     application = web.Application(middlewares=[guard])
     application.add_routes([*PublicRoutes(runs).routes(), *PageRoutes(runs).routes(), *asset_routes()])
     return application
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
