@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from benchmarks.report import row
 from benchmarks.workload import MODEL
@@ -35,13 +36,17 @@ CASES: dict[str, dict[str, Any]] = {
 
 
 def save_model(folder: Path, sizes: dict[str, int]) -> None:
-    """The values do not matter, so they are not drawn. Like real checkpoints, this one is in bf16."""
+    """Saves a model in bf16, and a checkpoint of its training in fp32. Their values do not matter."""
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model("qwen2", num_attention_heads=6, num_key_value_heads=1, **sizes)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     tensors = {name: torch.full(p.shape, 0.01, dtype=p.dtype) for name, p in model.named_parameters()}
     model.save_pretrained(folder, state_dict=tensors)
     transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    (folder / "checkpoint").mkdir()
+    for number, suffix in enumerate(("", "/exp_avg", "/exp_avg_sq")):
+        state = {name + suffix: tensor.float() for name, tensor in tensors.items()}
+        save_file(state, folder / f"checkpoint/{number}.safetensors")
 
 
 def megabytes(field: str) -> float:
@@ -70,13 +75,6 @@ def load(folder: Path, name: str, case: str, ranks: Ranks) -> dict[str, float]:
     ]
     shard = sum(tensor.to_local().nbytes for tensor in [*moments, *weights])
     layer = 4 * sum(p.numel() for p in learner.policy.layers()[0].parameters())
-    if case == "all weights":
-        for parameter in weights:
-            parameter.grad = torch.zeros_like(parameter)
-        learner.optimizer.step()
-        learner.optimizer.zero_grad()
-        checkpoint.mkdir(exist_ok=True)
-        state.begin_checkpoint(checkpoint).result()
     return {"peak": peak, "shard": shard / 1e6, "layer": layer / 1e6}
 
 

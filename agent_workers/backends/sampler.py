@@ -4,6 +4,7 @@ Sequences whose tokens are the same so far share one row of the batch, a *branch
 tokens. So a group has one prefill, and a finished sequence costs nothing more.
 """
 
+import contextlib
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,17 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from agent_workers.backends.attention import group_query_heads
 from agent_workers.backends.cache import make_room
 from agent_workers.generation import Completion, GenerationRequest
 from infra.models.chat import end_ids
-from infra.models.cpu_products import speed_up_linear_layers
+from infra.models.cpu_products import reordered_weights, speed_up_linear_layers
 from infra.models.distribution import adjusted_logits, truncated
 from infra.models.loading import cache_argument
 from infra.models.positions import allows_left_padding, attends_to_everything, fix_rope_factors
 from infra.settings.schema import RolloutSettings
 
 _FEW_NEW_TOKENS = 16
-"""For replies up to this length, spare room in the cache would cost more than it saves."""
+"""For replies up to this length, spare room in the cache and reordered weights would cost more than they save."""
 
 
 @dataclass(slots=True)
@@ -50,6 +52,7 @@ class Sampler:
         self._end_ids = end_ids(model.generation_config, tokenizer)
         fix_rope_factors(model, rollout)
         speed_up_linear_layers(model)
+        group_query_heads(model)
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[list[tuple[int, Completion]]]:
@@ -61,7 +64,9 @@ class Sampler:
         for index, request in enumerate(requests):
             batches.setdefault(0 if padded else len(request.prompt), {})[index] = request
         for batch in batches.values():
-            yield from self._generate_together(batch)
+            is_long = max(request.max_tokens for request in batch.values()) > _FEW_NEW_TOKENS
+            with reordered_weights(self._model) if is_long else contextlib.nullcontext():
+                yield from self._generate_together(batch)
 
     def _generate_together(self, requests: dict[int, GenerationRequest]) -> Iterator[list[tuple[int, Completion]]]:
         prompts = {prompt: branch for branch, prompt in enumerate(dict.fromkeys(r.prompt for r in requests.values()))}

@@ -4,7 +4,9 @@ torch gives fp32 products to Intel's MKL, which is slow on them. oneDNN is part 
 fast there. On any other processor, and on a GPU, nothing changes.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ _SMALLEST_MATRIX = 2**16
 """The number of weights below which oneDNN's slower call outweighs its faster product."""
 _FEW_ROWS = range(4, 65)
 """With so few rows, as in decoding, oneDNN's copying of its second operand would take longer than the product."""
+_REORDERED, _MOST_REORDERED = "reordered_weight", 2**31
 
 
 def speed_up_linear_layers(model: nn.Module) -> None:
@@ -22,6 +25,26 @@ def speed_up_linear_layers(model: nn.Module) -> None:
     for module in model.modules() if _is_amd_with_avx512() else ():
         if type(module) is nn.Linear and module.weight.numel() >= _SMALLEST_MATRIX:
             module.forward = functools.partial(_forward, module)  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def reordered_weights(model: nn.Module) -> Iterator[None]:
+    """Within the block, the layers that use oneDNN decode with a copy of their weights in its own layout.
+
+    The weights must not change meanwhile. The copies take at most `_MOST_REORDERED` bytes.
+    """
+    layers, left = [], _MOST_REORDERED
+    for module in model.modules():
+        weight: Any = module.weight if getattr(module.forward, "func", None) is _forward else None
+        if weight is not None and weight.is_cpu and weight.dtype == torch.float32 and weight.nbytes <= left:
+            vars(module)[_REORDERED] = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 8)
+            layers.append(module)
+            left -= weight.nbytes
+    try:
+        yield
+    finally:
+        for module in layers:
+            vars(module).pop(_REORDERED, None)
 
 
 def product_operators() -> list[Any]:
@@ -38,6 +61,9 @@ def _is_amd_with_avx512() -> bool:
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    if (reordered := vars(layer).get(_REORDERED)) is not None and not torch.is_grad_enabled():
+        decoded: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, reordered, layer.bias, "none", [], "")
+        return decoded
     is_fp32 = inputs.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if not inputs.is_cpu or not is_fp32 or inputs.numel() < _FEW_ROWS.start * layer.in_features:
         return nn.functional.linear(inputs, layer.weight, layer.bias)

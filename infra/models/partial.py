@@ -8,6 +8,7 @@ import contextlib
 import math
 import mmap
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -39,6 +40,9 @@ class Shard(NamedTuple):
 def untouched_zeros(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """Return zeros on the CPU that take memory only where they are written."""
     pages = mmap.mmap(-1, max(1, shape.numel()) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # A kernel that has no huge pages refuses this.
+            pages.madvise(mmap.MADV_NOHUGEPAGE)  # A huge page would give memory to the rows around the written ones.
     return torch.frombuffer(pages, dtype=dtype)[: shape.numel()].view(shape)
 
 
@@ -51,6 +55,7 @@ def partial_weights(shard: Shard, dtype: torch.dtype) -> Iterator[None]:
         if threading.get_ident() == thread and not parameter.is_meta and parameter.dim() and parameter not in done:
             parameter.data = shard.partial(parameter, dtype if parameter.is_floating_point() else parameter.dtype)
             done[parameter] = True
+            give_back_free_memory()  # malloc may fail to reuse the whole weights that it has freed, and keep them all.
 
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # The threads of transformers would read the whole model ahead.
     with nn.modules.module.register_module_parameter_registration_hook(replace):

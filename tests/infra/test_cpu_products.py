@@ -5,9 +5,15 @@ import copy
 import pytest
 import torch
 
+from agent_workers.backends.sampler import Sampler
+from agent_workers.generation import GenerationRequest
+from infra.messages.tokens import Tokens
 from infra.models import cpu_products
+from infra.settings.schema import RolloutSettings
+from tests.support.families import make_family
 from tests.support.learning import distance, flat, make_learner
-from tests.support.models import VOCABULARY, make_model
+from tests.support.models import VOCABULARY, make_model, make_tokenizer
+from tests.support.training import assert_sampled_from
 from trainer.batches.samples import TrainingSample
 
 
@@ -47,3 +53,15 @@ def test_the_trainer_gets_the_same_gradient(monkeypatch):
     expected, none = gradient()
     assert distance(found, expected) < 1e-5
     assert products and not none
+
+
+@pytest.mark.parametrize("family", ["qwen2", "lfm2"])
+def test_long_replies_are_sampled_from_the_present_weights(family):
+    sampler = Sampler(model := make_family(family), make_tokenizer(), RolloutSettings())
+    sampler._end_ids = frozenset()
+    for _ in range(2):
+        [[(_, done)]] = sampler.generate([GenerationRequest((1, 9, 7), 0, 20)])
+        plain = make_family(family)
+        plain.load_state_dict(model.state_dict())
+        assert_sampled_from(plain, [[Tokens.single_turn((1, 9, 7), done.ids, done.log_probs)]])
+        model.model.layers[1].self_attn.v_proj.weight.data.neg_()

@@ -58,11 +58,15 @@ class Ranks:
         """Apply FSDP2 in place. Each layer is gathered by itself, and the remaining weights are gathered together."""
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.tensor import DTensor
 
         mesh = init_device_mesh(self.device.type, (self.count,))
         precision = MixedPrecisionPolicy(param_dtype=compute_dtype(self.device), reduce_dtype=torch.float32)
         for layer in reversed(layers):  # A layer within another layer must be sharded first.
+            unsharded = [parameter for parameter in layer.parameters() if not isinstance(parameter, DTensor)]
             fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+            for parameter in unsharded:  # FSDP has copied its shard. Garbage may still refer to the old parameter.
+                parameter.data = parameter.new_empty(0)
         fully_shard(module, mesh=mesh, mp_policy=precision)
 
     def replicate(self, module: nn.Module, *, has_unused_parameters: bool) -> nn.Module:
