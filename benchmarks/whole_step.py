@@ -77,7 +77,9 @@ def ours(folder: Path, *overrides: str) -> tuple[float, float]:
 
 def trl(command: list[str], folder: Path, settings: dict[str, Any], micro_batch: int) -> tuple[float, float]:
     batch = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": GROUP_SIZE // micro_batch}
-    work = {"max_steps": STEPS, "num_generations": GROUP_SIZE, "max_completion_length": REPLY_TOKENS}
+    work: dict[str, Any] = {"max_steps": STEPS, "num_generations": GROUP_SIZE, "max_completion_length": REPLY_TOKENS}
+    # TRL also ends a reply at the chat template's own token for the end of a turn.
+    work |= {"generation_kwargs": {"min_new_tokens": REPLY_TOKENS}}
     script, options = Path(__file__).parent / "peers/on_trl_step.py", settings | batch | work
     variables = thread_environment(usable_cores())  # what `run` gives its roles
     finished = watched([*command, script, folder, json.dumps(options)], every=1, variables=variables)
