@@ -41,7 +41,7 @@ def save_model(folder: Path, sizes: dict[str, int]) -> None:
         config = transformers.AutoConfig.for_model("qwen2", num_attention_heads=6, num_key_value_heads=1, **sizes)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     tensors = {name: torch.full(p.shape, 0.01, dtype=p.dtype) for name, p in model.named_parameters()}
-    model.save_pretrained(folder, state_dict=tensors)
+    model.save_pretrained(folder, state_dict=dict(tensors))  # transformers empties the dictionary.
     transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
     (folder / "checkpoint").mkdir()
     for number, suffix in enumerate(("", "/exp_avg", "/exp_avg_sq")):

@@ -25,9 +25,9 @@ class Clock(TrainerCallback):
         ends.append(time.perf_counter())
 
 
-def reward(completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+def reward(completions: list[list[dict[str, str]]], completion_ids: list[list[int]], **_: Any) -> list[float]:
     assert {len(ids) for ids in completion_ids} == {settings["max_completion_length"]}
-    return [rewards.noise(SimpleNamespace(response=text)) for text in completions]
+    return [rewards.noise(SimpleNamespace(response=chat[-1]["content"])) for chat in completions]
 
 
 config = GRPOConfig(
