@@ -100,7 +100,8 @@ def test_sigterm_saves_and_two_ranks_continue_with_more_steps_and_an_empty_redis
     assert run.wait() == 130 and commands.living() == [], run.log.read_text()
     [step] = checkpoints(tmp_path)
     assert step == len(step_lines(tmp_path)) and not list(tmp_path.glob("out/journal/*"))
-    assert json.loads(next(tmp_path.glob("out/checkpoints/*/checkpoint.json")).read_text())["position"] == 4 * step
+    position = json.loads(next(tmp_path.glob("out/checkpoints/*/checkpoint.json")).read_text())["position"]
+    assert position["watermark"] == 4 * step
 
     shutil.rmtree(tmp_path / "out/redis")
     steps = step + 20 + step % 2
