@@ -101,7 +101,7 @@ async def test_after_two_deaths_entries_are_handed_out_one_at_a_time(any_server,
         assert counts == [3, 2, 2]
 
 
-async def test_an_entry_is_trimmed_only_when_every_group_has_finished_it(any_server, run_name):
+async def test_an_entry_goes_when_every_group_has_finished_it_even_behind_a_straggler(any_server, run_name):
     async def finish_all(worker, keep=0):
         for entry in (await worker.read(1000, 1))[keep:]:
             worker.finish(entry.id)
@@ -111,12 +111,13 @@ async def test_an_entry_is_trimmed_only_when_every_group_has_finished_it(any_ser
         await finish_all(consumer(broker))
         assert any_server.client.xlen(broker.keys.prompts) == 500
         await finish_all(consumer(broker, "behind"), keep=1)
-        assert any_server.client.xlen(broker.keys.prompts) == 500
+        assert any_server.client.xlen(broker.keys.prompts) == 2, "the straggler, and the last entry that was read"
+        assert [await broker.backlog(broker.keys.prompts, group) for group in ("g", "behind")] == [0, 1]
         last = consumer(broker, "behind")
         [entry], _ = await last.reclaim(5)
         last.finish(entry.id)
         await last.close()
-        assert any_server.client.xlen(broker.keys.prompts) <= 100
+        assert await broker.backlog(broker.keys.prompts, "behind") == 0
 
 
 async def test_a_pending_entry_that_is_deleted_by_hand_is_reported(real_server, run_name):

@@ -113,7 +113,7 @@ class ProtocolModel(RuleBasedStateMachine):
     def finish(self, who, choices):
         """The worker may have lost the entry since, and may repeat itself."""
         worker, pendings = self.workers[who], self.pending[GROUPS[who]]
-        held, parts, before = list(worker.held), PARTS if worker.group == "pool:a" else 0, len(pendings)
+        held, parts, before = list(worker.held), PARTS if worker.group == "pool:a" else 0, set(pendings)
         for place, part in choices if held else ():
             entry_id = held[place % len(held)]
             result = f"{worker.name} {entry_id} {part}".encode()
@@ -126,8 +126,9 @@ class ProtocolModel(RuleBasedStateMachine):
                 if len(pending.published) >= parts:
                     del pendings[entry_id]
         self.runner.run(worker._flush())
-        if len(pendings) < before and self.trims_exactly:
-            assert self.stored() == self.ids[self.oldest_kept() :]
+        if (finished := before - set(pendings)) and self.trims_exactly:
+            assert set(self.stored()) <= set(self.ids[self.oldest_kept() :])
+            assert finished & set(self.stored()) <= self.needed()
 
     @rule(who=WORKERS, dies=st.booleans())
     def leave(self, who, dies):
@@ -141,7 +142,7 @@ class ProtocolModel(RuleBasedStateMachine):
     @invariant()
     def redis_agrees(self):
         assert [fields[b"r"] for _, fields in self.client.xrange(self.broker.keys.scores)] == self.results
-        assert set(self.ids[self.oldest_kept() :]) <= set(self.stored())
+        assert self.needed() <= set(self.stored())
         for group, pendings in self.pending.items():
             found = self.client.xpending_range(self.stream, group, "-", "+", 1000)
             assert [p["time_since_delivered"] >= 1000 * LEASE for p in found] == [p.expired for p in pendings.values()]
@@ -151,10 +152,13 @@ class ProtocolModel(RuleBasedStateMachine):
         half_done = {entry_id for entry_id, pending in self.pending["pool:a"].items() if pending.published}
         assert set(self.client.hkeys(self.broker.keys.parts(self.stream))) == half_done
 
-    def oldest_kept(self):
-        """A group keeps its oldest pending entry, or else the last that it has read."""
+    def needed(self):
+        """A group needs its pending entries, the last entry that it has read, and all later ones."""
         groups = (group for group in GROUPS if not self.is_shadow(group))
-        return max(0, min(min([*map(self.ids.index, self.pending[g]), self.last_read[g]]) for g in groups))
+        return {each for g in groups for each in [*self.pending[g], *self.ids[max(0, self.last_read[g]) :]]}
+
+    def oldest_kept(self):
+        return min(map(self.ids.index, self.needed()))
 
     def stored(self):
         return [entry_id for entry_id, _ in self.client.xrange(self.stream)]

@@ -1,7 +1,7 @@
--- Deletes clients' finished samples from the middle of `trajectories`. A client calls this when Redis has no room.
+-- Stops counting the clients' finished calls in the middle of `trajectories`. A client calls this when it has no room.
 --
--- Trimming stops at the oldest unfinished entry. Without this script, one share's slow samples would keep all later
--- samples in Redis, and so hold the other clients back.
+-- submit.lua counts all calls since the oldest unfinished entry. Without this script, one share's slow samples would
+-- hold the other clients back. The script also deletes the calls' samples, which workers of release 0.1 leave in place.
 --
 -- KEYS[1]  the stream `trajectories`
 -- KEYS[2]  the stream `submitted`, which submit.lua describes

@@ -105,5 +105,5 @@ if #to_acknowledge == 0 then
   return settled
 end
 redis.call('XACK', stream, group, unpack(to_acknowledge))
-trim(stream, to_acknowledge)
+trim(stream, group, to_acknowledge)
 return settled

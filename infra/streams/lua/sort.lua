@@ -97,6 +97,6 @@ if needs_sorting(lengths) then
 end
 show_length(total)
 if #dropped > 0 then
-  trim(stream, dropped)
+  trim(stream, group, dropped)
 end
 return {may_read_more() and 0 or 1, lengths}

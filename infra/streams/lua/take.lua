@@ -36,6 +36,6 @@ for i = 6, #ARGV, 2 do
   until #waiting == 0 or #taken == goal or not may_read_more()
 end
 if #dropped > 0 then
-  trim(stream, dropped)
+  trim(stream, group, dropped)
 end
 return taken

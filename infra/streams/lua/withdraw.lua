@@ -20,6 +20,6 @@ for i = 7, #ARGV, 4 do
   end
 end
 if #dropped > 0 then
-  trim(stream, dropped)
+  trim(stream, group, dropped)
 end
 return dropped

@@ -1,19 +1,27 @@
--- Trims the entries that no consumer group needs. A group needs its oldest pending entry, or else the last entry that
--- it has read. Shadow pools are not waited for.
---
--- Shares finish their entries out of order, so `finished`, the ids that were just acknowledged, may lie behind an entry
--- that is still needed. A stream of groups has only one consumer group, and there they are deleted at once.
-local function trim(stream, finished)
-  local oldest_needed
-  for _, info in ipairs(groups_that_count(stream)) do
-    local needed = info['last-delivered-id']
-    if stream:find('}:groups:', 1, true) then
-      for _, id in ipairs(finished) do
-        if is_before(id, needed) then -- Deleting the last entry that was read would hide the group's lag.
-          redis.call('XDEL', stream, id)
-        end
-      end
+-- Whether each of the consumer groups has finished an entry that the group `finisher` has just acknowledged.
+-- Deleting the last entry that a group has read would keep Redis from knowing the group's lag.
+local function is_finished_by_all(stream, id, groups, finisher)
+  for _, info in ipairs(groups) do
+    if not is_before(id, info['last-delivered-id']) then
+      return false
     end
+    if info['name'] ~= finisher and #redis.call('XPENDING', stream, info['name'], id, id, 1) > 0 then
+      return false
+    end
+  end
+  return true
+end
+
+-- Removes the entries that no consumer group needs, after the group `finisher` has acknowledged the ids in `finished`.
+-- Shadow pools are not waited for.
+--
+-- The stream is trimmed up to the oldest entry that a group needs: its oldest pending entry, or else the last entry
+-- that it has read. But a straggler or a slow share stays pending while many later entries are finished. Trimming
+-- cannot reach those entries, so each is deleted when the last group has finished it.
+local function trim(stream, finisher, finished)
+  local groups, oldest_needed = groups_that_count(stream), nil
+  for _, info in ipairs(groups) do
+    local needed = info['last-delivered-id']
     if info['pending'] > 0 then
       needed = redis.call('XPENDING', stream, info['name'], '-', '+', 1)[1][1]
     end
@@ -21,6 +29,14 @@ local function trim(stream, finished)
       oldest_needed = needed
     end
   end
+  if not oldest_needed then
+    return
+  end
   -- "~" frees whole blocks only, which is cheap, and leaves the last few entries for people to look at.
-  redis.call('XTRIM', stream, 'MINID', '~', oldest_needed or '0-0', 'LIMIT', 0)
+  redis.call('XTRIM', stream, 'MINID', '~', oldest_needed, 'LIMIT', 0)
+  for _, id in ipairs(finished) do
+    if is_before(oldest_needed, id) and is_finished_by_all(stream, id, groups, finisher) then
+      redis.call('XDEL', stream, id)
+    end
+  end
 end
