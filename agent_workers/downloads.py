@@ -26,14 +26,15 @@ class Downloads:
         self._downloader, self._broker, self._on_outage = downloader, broker, on_outage
         self._asked_for, self._answers = "", 0
 
-    async def download(self, publication_id: str) -> bool:
+    async def download(self, publication_id: str, is_newest: Callable[[], bool]) -> bool:
         """Make a local copy, and return whether that has worked. If not, try again with the newest publication.
 
         This waits while the store is down. Raises RunError if the trainer's full sets do not help.
         """
-        downloader = self._downloader
+        download = partial(self._downloader.download, publication_id, is_newest)
         try:
-            await despite_outages(downloader.bucket, partial(downloader.download, publication_id), self._on_outage)
+            if not await despite_outages(self._downloader.bucket, download, self._on_outage):
+                return False
         except WeightsMissing as error:
             await self._ask_for_a_full_set(publication_id, str(error))
             return False

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from pathlib import Path
 
 from agent_workers.downloads import Downloads
@@ -16,6 +17,7 @@ from infra.streams.broker import Broker
 from infra.tasks import gather_or_cancel, race
 from infra.weights.remote.bucket import Bucket
 from infra.weights.remote.downloader import Downloader
+from infra.weights.remote.manifest import version_of
 from infra.weights.store import check_weight_store, open_weight_store
 
 _MUST_AGREE = ("scoring.mode", "rollout.backend", "trainer.weights_url", *(f"rollout.{key}" for key in SAMPLING_KEYS))
@@ -61,9 +63,15 @@ class Publications:
         while self.latest == progress:
             await self._changed.wait()
 
-    async def is_current(self, progress: Progress) -> bool:
-        """Ask Redis whether this is still the last announcement. Another worker may have seen the next one first."""
-        return await latest_progress(self._broker) == progress
+    async def may_replace(self, served_id: str, progress: Progress) -> bool:
+        """Return whether a server that has the publication `served_id` should load the weights of `progress`.
+
+        Another worker may have seen the next announcement first, and a server must not go back. But weights that are
+        newer than the server's are loaded even while the next are downloaded, or a slow download would starve it.
+        """
+        if self._downloader and version_of(served_id) < version_of(progress.weights):
+            return True
+        return await self._is_current(progress)
 
     @contextlib.asynccontextmanager
     async def reading(self, progress: Progress) -> AsyncIterator[Path]:
@@ -84,10 +92,17 @@ class Publications:
                 self._must_download.set()
             return
         await race(self.wait_for_change(progress), asyncio.sleep(self._broker.lease if self._broker.reconnects else 0))
-        if await self._broker.call("EXISTS", self._broker.keys.lease) and await self.is_current(progress):
+        if await self._broker.call("EXISTS", self._broker.keys.lease) and await self._is_current(progress):
             location = self._folder.location(progress.weights)
             advice = "The trainer must share that folder, or publish to trainer.weights_url"
             raise RunError(f"there are no weights in {location}. {advice}")
+
+    async def _is_current(self, progress: Progress) -> bool:
+        """Ask Redis whether this is still the last announcement."""
+        return await latest_progress(self._broker) == progress
+
+    def _is_newest(self, publication_id: str) -> bool:
+        return self._announced.weights == publication_id
 
     async def _follow_announcements(self) -> None:
         async for progress in follow_progress(self._broker):
@@ -112,10 +127,10 @@ class Publications:
                 progress, restarts = self._announced, self._restarts
                 if not progress.weights:
                     continue
-                if not await downloads.download(progress.weights):
+                if not await downloads.download(progress.weights, partial(self._is_newest, progress.weights)):
                     self._must_download.set()
                 elif restarts == self._restarts:
-                    self._set_latest(self._announced if self._announced.weights == progress.weights else progress)
+                    self._set_latest(self._announced if self._is_newest(progress.weights) else progress)
         finally:
             downloader.close()
 

@@ -139,6 +139,8 @@ def start_draft(target: Path) -> Path:
 
 def commit(draft: Path, target: Path, *, durable: bool = True) -> None:
     """Rename a draft to `target`. With `durable`, the target is on the disk when this returns."""
+    if draft.is_dir():
+        _share_like_folder(draft)
     if durable:
         sync_all(draft)
     if target.is_dir():
@@ -152,6 +154,13 @@ def sync_all(path: Path) -> None:
     """Wait until a file, or a folder with all that is in it, is on the disk."""
     for each in (*path.rglob("*"), path):
         _sync(each)
+
+
+def _share_like_folder(folder: Path) -> None:
+    """Let whoever may read the folder read its tensors too. safetensors makes its files private, whatever the umask."""
+    for path in folder.rglob("*.safetensors"):
+        with suppress(OSError):  # Some network disks have no permissions.
+            path.chmod(folder.stat().st_mode & 0o666)
 
 
 def _sync(path: Path) -> None:

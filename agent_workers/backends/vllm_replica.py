@@ -160,11 +160,12 @@ class PolicyReplica:
             is_outdated = await self._control.weight_version() != progress.weights
             if is_outdated or (self._is_colocated and await self._control.is_asleep()):
                 async with locked(self._broker, self._lock_key):
-                    if not await self._publications.is_current(progress):
+                    served_id = await self._control.weight_version()
+                    if not await self._publications.may_replace(served_id, progress):
                         return None
                     if await self._control.is_asleep():
                         await self._control.wake_up()
-                    if await self._control.weight_version() != progress.weights:
+                    if served_id != progress.weights:
                         await self._update(progress)
             if self._was_unavailable:
                 self._was_unavailable = False

@@ -52,11 +52,14 @@ class Trainer:
                 (draft / "adapter").mkdir()
                 for name, content in self.files.items():
                     (draft / name).write_bytes(content)
-            self.uploader.upload(self.id)
-            if self.uploader.is_full_set_due:
-                self.uploader.upload_full_set()
-                self.uploader.remove_old_uploads()
+            self.upload(self.id)
             self.steps += 1
+
+    def upload(self, publication_id):
+        self.uploader.upload(publication_id)
+        if self.uploader.is_full_set_due:
+            self.uploader.upload_full_set()
+            self.uploader.remove_old_uploads()
 
     def objects(self, pattern="*"):
         return sorted(self.folder.glob(f"store/rewardstream-*/{pattern}"))
@@ -124,6 +127,57 @@ def test_workers_that_share_a_cache_download_once_and_the_last_one_removes_it(tr
         assert worker.copy.exists()
         worker.downloader.close()
     assert not list((tmp_path / "worker").iterdir())
+
+
+def test_a_worker_that_has_waited_for_a_shared_cache_does_not_replace_later_weights(trainer, worker, tmp_path):
+    trainer.publish()
+    overtaken, waiting = trainer.id, Worker(tmp_path)
+    trainer.publish()
+    worker.catch_up(trainer)
+    assert not waiting.downloader.download(overtaken, is_newest=lambda: False)
+    assert waiting.downloader.download(trainer.id, is_newest=lambda: False), "a copy that is there is used"
+    assert worker.copy.exists() and not waiting.read
+
+
+def test_the_store_does_not_grow_while_steps_change_no_published_value(trainer):
+    for version in range(20):
+        with trainer.uploader.writing(publication_id := trainer.uploader.new_id(version)) as draft:
+            (draft / "model").write_bytes(trainer.weights.tobytes())
+        trainer.upload(publication_id)
+    assert len(trainer.objects("*.delta.json")) <= 8
+
+
+def test_a_store_that_loses_some_requests_does_not_make_an_upload_or_a_download_start_again(
+    trainer, worker, monkeypatch
+):
+    files, seen = fsspec.get_filesystem_class("file"), set()
+
+    def lose_the_first(method):
+        def request(self, path, *arguments):
+            if (method, path) not in seen:
+                seen.add((method, path))
+                raise OSError("503 Service Unavailable")
+            return method(self, path, *arguments)
+
+        return request
+
+    monkeypatch.setattr("infra.weights.remote.bucket._RETRY_SECONDS", (0, 0))
+    for name in ("cat_file", "pipe_file"):
+        monkeypatch.setattr(files, name, lose_the_first(getattr(files, name)))
+    trainer.publish()
+    seen.clear()
+    assert worker.catch_up(trainer) == {"full"}
+
+
+def test_a_full_set_that_is_uploaded_again_rewrites_only_its_damaged_files(trainer, worker):
+    """A worker may be reading the others."""
+    trainer.publish()
+    for path in trainer.objects():
+        os.utime(path, (0, 0))
+    flip_a_bit(damaged := trainer.objects("*.00001.zst")[0])
+    trainer.uploader.upload_full_set()
+    assert [path for path in trainer.objects() if path.stat().st_mtime] == [damaged]
+    worker.catch_up(trainer)
 
 
 def test_a_copy_stays_as_it_is_while_a_sampler_reads_it(trainer, worker):

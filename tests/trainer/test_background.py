@@ -71,6 +71,18 @@ def test_copies_keep_the_values_of_their_step_while_the_next_one_trains(tiny_mod
     assert training.state.copy_weights() is not None, "the discarded copy has to be made again"
 
 
+def test_a_server_of_another_user_can_read_a_publication(tiny_model, tmp_path):
+    umask = os.umask(0o027)
+    try:
+        folder = Training(tiny_model, tmp_path).publish()
+    finally:
+        os.umask(umask)
+    assert {path.name: path.stat().st_mode & 0o777 for path in folder.iterdir()} == {
+        "model.safetensors": 0o640,
+        "probe.json": 0o640,
+    }
+
+
 async def test_steps_go_on_during_a_checkpoint_and_the_journal_stays_until_it_is_whole(run, slow_disk, tmp_path):
     run.configure(range(8), "trainer.steps=4")
     run.config = run.config.changed(trainer=run.config.trainer.model_copy(update={"checkpoint_every": 2}))

@@ -6,6 +6,7 @@ import pytest
 
 from agent_workers.worker import AgentWorker
 from infra.coordination.heartbeat import PRODUCING, WorkerReport, send_heartbeats
+from infra.coordination.progress import latest_progress
 from infra.messages.codec import encode
 from infra.messages.types import Prompt, Row, SampleMeta
 from infra.settings.load import load_config
@@ -16,6 +17,7 @@ from tests.support.files import eval_lines, read_jsonl, step_lines, write_code
 from tests.support.processes import eventually
 from tests.support.run import InProcessRun
 from trainer.batches.failures import TooManyFailures
+from trainer.control.publisher import Publisher
 
 CODE = """
     import asyncio, json, pathlib, random
@@ -130,6 +132,24 @@ async def test_dynamic_sampling_replaces_groups_while_a_slow_one_is_out(run):
     assert trained_rows(run) == list(range(15)) and 0 in run.rows_by_step()[5]
     assert {sample["extra"]["row"] for sample in samples if sample["dropped"]} == {1, 4, 7}
     assert [line["samples/trained"] for line in step_lines(run.folder)] == [8] * 6
+
+
+async def test_a_stop_announces_no_version_whose_weights_are_not_published(run, monkeypatch):
+    """The signal comes during the first step, when the second step already has groups to replace."""
+    configure(run, "trainer.max_dropped=2", flat=range(2, 40))
+    publish = Publisher.publish
+
+    async def stop_before_publishing(publisher):
+        if publisher._state.step == 1:
+            await eventually(lambda: run.server.client.xpending(run.keys.scores, "trainer")["pending"] >= 16)
+            await asyncio.sleep(0.2)
+            publisher._stop.set()
+        await publish(publisher)
+
+    monkeypatch.setattr(Publisher, "publish", stop_before_publishing)
+    await run.train()
+    async with Broker(run.server.url, run.name) as broker:
+        assert (len(step_lines(run.folder)), (await latest_progress(broker)).policy_version) == (1, 0)
 
 
 async def test_time_outs_that_end_together_do_not_stop_the_run(run):

@@ -74,6 +74,8 @@ def test_two_ranks_give_the_update_of_one_and_each_loads_the_others_checkpoint(
     if name == "one rank has nothing":
         assert two["metrics"]["global_seqlen/balanced_min"] == 0
     assert torch.equal(two["resumed"], two["weights"])
+    shares = [flat(load_file(own / f"checkpoint/model-{rank}.safetensors").values()).numel() for rank in range(2)]
+    assert max(shares) < 1.1 * min(shares), "each rank holds its share of a checkpoint in memory"
     alone = run(name, "ddp", model, tmp_path / "again", Ranks(), own / "checkpoint")
     finals = [
         flat(AutoModelForCausalLM.from_pretrained(f / "final").parameters())

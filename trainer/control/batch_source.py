@@ -90,7 +90,7 @@ class BatchSource:
             choice = choose_batch(state.position, state.step, finished, settings)
             if len(choice.dropped) != replacements:
                 replacements = len(choice.dropped)
-                await self._publisher.announce(replacements)
+                await self._publisher.admit_replacements(replacements)
                 continue
             if not choice.is_ready:
                 await self._wait_for_more(admitted, len(finished) - replacements >= settings.groups_per_step)

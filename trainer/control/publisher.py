@@ -57,9 +57,10 @@ class Publisher:
             superseded.weights.discard()
         self._queue(await self._engine.copy_weights(), replacements=0)
 
-    async def announce(self, replacements: int) -> None:
+    async def admit_replacements(self, count: int) -> None:
         """Admit prompts in place of the groups that the next step drops."""
-        self._queue(self._waiting.weights if self._waiting else None, replacements)
+        if not self._stop.is_set():  # After a stop, the current step's weights may not have been published.
+            self._queue(self._waiting.weights if self._waiting else None, count)
 
     async def serve(self) -> None:
         """Deliver and announce what has been published, until cancelled. Raises the error of a delivery that fails."""

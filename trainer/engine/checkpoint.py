@@ -15,6 +15,7 @@ from infra.models.stored import tensors_in
 from infra.output import sync_all
 from infra.tasks import BACKGROUND_THREADS
 from trainer.engine.learner import Learner
+from trainer.engine.parallel.balance import ranks_by_size
 from trainer.engine.parallel.ranks import Ranks
 from trainer.engine.parallel.sharding import all_gather, shard_like
 
@@ -34,10 +35,11 @@ class CheckpointWriter:
         """
         learner, ranks = self._learner, self._ranks
         weights, moments = dict[str, torch.Tensor](), dict[str, torch.Tensor]()
-        for index, (name, parameter) in enumerate(learner.trained.items()):
+        writers = ranks_by_size([parameter.numel() for parameter in learner.trained.values()], ranks.count)
+        for writer, (name, parameter) in zip(writers, learner.trained.items(), strict=True):
             for kind, tensor in {"": parameter, **learner.optimizer.state.get(parameter, {})}.items():
                 gathered = all_gather(tensor.detach())
-                if index % ranks.count == ranks.rank:
+                if writer == ranks.rank:
                     copy = gathered.to("cpu", copy=True, memory_format=torch.contiguous_format)
                     (moments if kind else weights)[f"{name}/{kind}" if kind else name] = copy
         if ranks.rank == 0 and hasattr(model := learner.policy.model, "peft_config"):

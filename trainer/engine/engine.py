@@ -15,7 +15,7 @@ from infra.settings.schema import TrainerSettings
 from infra.tasks import race, run_blocking
 from trainer.batches.samples import TrainingGroup
 from trainer.engine.parallel.environment import rank_environment, under_torchrun
-from trainer.engine.settings import EngineSettings, without_secrets
+from trainer.engine.settings import EngineSettings, for_other_ranks
 
 # These modules import torch, which takes seconds. They are imported off the event loop, when they are first needed.
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Engine:
     async def update(
         self, step: int, groups: list[TrainingGroup], settings: TrainerSettings, max_new_tokens: int
     ) -> "UpdateResult":
-        return await self._on_all_ranks(self._model.update, step, groups, without_secrets(settings), max_new_tokens)
+        return await self._on_all_ranks(self._model.update, step, groups, for_other_ranks(settings), max_new_tokens)
 
     async def copy_weights(self) -> "WeightsCopy | None":
         return await self._on_all_ranks(self._model.copy_weights)

@@ -30,7 +30,7 @@ class EngineSettings:
             model=config.model.name,
             output=config.output,
             rollout=rollout,
-            trainer=without_secrets(config.trainer),
+            trainer=for_other_ranks(config.trainer),
             attention=config.model.attention,
             seed=config.seed,
             search=config.search,
@@ -38,6 +38,6 @@ class EngineSettings:
         )
 
 
-def without_secrets(trainer: TrainerSettings) -> TrainerSettings:
-    """Returns the settings as they may be sent to other ranks, whose connections are not encrypted."""
+def for_other_ranks(trainer: TrainerSettings) -> TrainerSettings:
+    """Returns the settings without their credentials, since the connections between ranks are not encrypted."""
     return trainer.model_copy(update={"weights_url": None})

@@ -9,6 +9,7 @@ from typing import Protocol
 from infra.errors import InputError
 from infra.output import OutputFolder
 from infra.settings.config import Config
+from infra.settings.redaction import without_secrets
 from trainer.reporting.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class _WandB:
 
         # Rewards, agents and vLLM's command line are left out, because their settings may hold secrets.
         settings = config.settings.model_dump(
-            mode="json", include={"model", "seed", "trainer", "rollout"}, exclude={"rollout": {"args", "command"}}
+            include={"model", "seed", "trainer", "rollout"}, exclude={"rollout": {"args", "command"}}
         )
         project = os.environ.get("WANDB_PROJECT", "rewardstream")
         quiet = wandb.Settings(console="off", x_disable_meta=True)  # Our command line may hold a password.
@@ -57,7 +58,7 @@ class _WandB:
             id=run_id,
             resume="allow",
             dir=config.output,
-            config=settings,
+            config=without_secrets(settings),
             settings=quiet,
         )
         self._run.define_metric("*", step_metric="step")

@@ -6,17 +6,20 @@ import functools
 import posixpath
 import secrets
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from infra.errors import InputError, RunError
 from infra.weights.remote.address import StoreAddress
+
+T = TypeVar("T")
 
 _DRIVER_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 # These errors of drivers are mistakes in the settings, and have no standard type.
 _CREDENTIAL_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
 _MISTAKES = (FileNotFoundError, FileExistsError, NotADirectoryError, PermissionError, TypeError, ValueError)
 _LONGEST_REASON = 300
+_RETRY_SECONDS = (0.1, 0.3)
 
 
 class StoreUnavailable(Exception):
@@ -59,15 +62,10 @@ class Bucket:
 
     def read(self, name: str) -> bytes | None:
         """Return an object's content, or None if there is no such object."""
-        with self._request() as (files, root), contextlib.suppress(FileNotFoundError):
-            return bytes(files.cat_file(f"{root}/{name}"))
-        return None
+        return self._transfer(_read, name)
 
     def write(self, name: str, content: bytes) -> None:
-        with self._request() as (files, root):
-            if not _has_buckets(files):  # An object store has no folders, and would make a bucket.
-                files.makedirs(posixpath.dirname(f"{root}/{name}"), exist_ok=True)
-            files.pipe_file(f"{root}/{name}", content)
+        self._transfer(functools.partial(_write, content=content), name)
 
     def names_in(self, folder: str) -> list[str]:
         with self._request() as (files, root), contextlib.suppress(FileNotFoundError):
@@ -85,6 +83,21 @@ class Bucket:
         with self._request() as (files, root), contextlib.suppress(OSError):
             if not _has_buckets(files) and not self.names_in(folder):
                 files.rmdir(f"{root}/{folder}")
+
+    def _transfer(self, transfer: Callable[[Any, str], T], name: str) -> T:
+        """Read or write an object, in a few attempts.
+
+        A full set has hundreds of parts. If one lost request started it again, a busy store might never finish it.
+        """
+        delays = iter(_RETRY_SECONDS)
+        while True:
+            try:
+                with self._request() as (files, root):
+                    return transfer(files, f"{root}/{name}")
+            except StoreUnavailable as error:
+                if error.is_mistake or (delay := next(delays, None)) is None:
+                    raise
+            time.sleep(delay)
 
     def _check_bucket_exists(self) -> None:
         """Some servers would create a misspelt bucket. Credentials for a part of a bucket may not be allowed to ask."""
@@ -131,6 +144,22 @@ class Bucket:
         finally:
             self._requests.discard(request)
             self._last_answer = time.monotonic()
+
+
+def _read(files: Any, path: str) -> bytes | None:
+    try:
+        return bytes(files.cat_file(path))
+    except FileNotFoundError:
+        return None
+
+
+def _write(files: Any, path: str, content: bytes) -> None:
+    if not _has_buckets(files):
+        # A full set may be uploaded twice. Unlike an object, a file would be torn for a worker that is reading it.
+        if _read(files, path) == content:
+            return
+        files.makedirs(posixpath.dirname(path), exist_ok=True)  # In an object store, this would make a bucket.
+    files.pipe_file(path, content)
 
 
 def _has_buckets(files: Any) -> bool:

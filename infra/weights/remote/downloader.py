@@ -42,17 +42,24 @@ class Downloader:
         self._copies: dict[str, LocalCopies] = {}
         self._verified: tuple[str, object] | None = None
 
-    def download(self, publication_id: str) -> None:
-        """Make sure that there is an intact copy. Raises WeightsMissing or StoreUnavailable."""
+    def download(self, publication_id: str, is_newest: Callable[[], bool] = lambda: True) -> bool:
+        """Make sure that there is an intact copy, and return True. Raises WeightsMissing or StoreUnavailable.
+
+        A publication that is no longer the newest is not built, and the result is False. While this has waited for its
+        turn, another worker may have built a later one, from which no delta leads back.
+        """
         for namespace in self._copies.keys() - {namespace_of(publication_id)}:
             self._copies.pop(namespace).close()
         copies = self._copies_of(publication_id)
         with copies.changing():
             if not self._is_intact(publication_id):
+                if not is_newest():
+                    return False
                 copies.publications.discard(publication_id)
                 self._catch_up(publication_id)
             self._verified = publication_id, self._file_states(publication_id)
             copies.publications.remove_old(publication_id)
+        return True
 
     def reading(self, publication_id: str) -> AbstractContextManager[Path]:
         """Yields the copy. Raises FileNotFoundError if it is gone, or has changed since `download` has verified it."""

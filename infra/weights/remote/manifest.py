@@ -21,7 +21,7 @@ Kind = Literal["full", "delta"]
 PART_BYTES = 2**25
 _THREADS = 8
 
-_ID = r"\d+-(?P<namespace>[0-9a-f]{16})-[0-9a-f]{8}"
+_ID = r"(?P<version>\d+)-(?P<namespace>[0-9a-f]{16})-[0-9a-f]{8}"
 _OBJECT_NAME = re.compile(rf"(?P<id>{_ID})\.(?P<kind>full|delta)\.(json|\d+\.zst)")
 _RELATIVE_PATH = r"^[\w-][\w.-]*(/[\w-][\w.-]*)*$"
 
@@ -89,6 +89,11 @@ def namespace_of(publication_id: str) -> str:
     if not (match := re.fullmatch(_ID, publication_id)):
         raise ValueError(f"{publication_id!r} is not the id of a publication at a URL")
     return folder_name(match["namespace"])
+
+
+def version_of(publication_id: str) -> int:
+    """Return the policy version at which a publication was made, or -1 for a text that is no publication's id."""
+    return int(match["version"]) if (match := re.fullmatch(_ID, publication_id)) else -1
 
 
 def folder_name(namespace: str) -> str:

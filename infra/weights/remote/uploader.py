@@ -75,7 +75,7 @@ class Uploader:
         self._fence()
         with self._lock:
             self._newest, self._sizes[manifest.kind][publication_id] = manifest, manifest.size
-            self._copies.publications.remove_old(publication_id)
+        self._copies.publications.remove_old(publication_id)  # This is slow, and the event loop needs the lock.
 
     @property
     def is_full_set_due(self) -> bool:
@@ -83,8 +83,9 @@ class Uploader:
             if not (fulls := self._sizes["full"]):
                 return False
             last = max(fulls, key=self._kept.index)
-            deltas = [self._sizes["delta"].get(each, 0) for each in self._kept[self._kept.index(last) + 1 :]]
-            return sum(map(bool, deltas)) >= MOST_DELTAS or sum(deltas) >= _DELTAS_PER_FULL_SIZE * fulls[last]
+            since = self._kept[self._kept.index(last) + 1 :]
+            deltas = [size for each, size in self._sizes["delta"].items() if each in since]
+            return len(deltas) >= MOST_DELTAS or sum(deltas) >= _DELTAS_PER_FULL_SIZE * fulls[last]
 
     def upload_full_set(self) -> None:
         """Upload the newest publication as a full set. Workers that have the one before still take its delta."""

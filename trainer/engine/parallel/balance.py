@@ -1,4 +1,4 @@
-"""Dividing a minibatch among the ranks, so that each computes about as many tokens. All ranks get the same result."""
+"""Dividing work evenly among the ranks, such as a minibatch by its tokens. All ranks get the same result."""
 
 import math
 from collections.abc import Sequence
@@ -19,8 +19,17 @@ class RankAssignment(NamedTuple):
     """The number that the rank would compute if every rank took equally many parts, in order."""
 
 
+def ranks_by_size(sizes: Sequence[int], ranks: int) -> list[int]:
+    """Returns a rank for each item. The largest remaining item goes to the rank that has the least so far."""
+    chosen, totals = [0] * len(sizes), [0] * ranks
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        chosen[index] = totals.index(min(totals))
+        totals[chosen[index]] += sizes[index]
+    return chosen
+
+
 def assign_to_ranks(groups: Sequence[TrainingGroup], ranks: int, budget: int) -> RankAssignment:
-    """Gives the longest remaining part to the rank that has the fewest tokens, until no part is left.
+    """Divides a minibatch's groups, so that each rank computes about as many tokens.
 
     A group is split into parts if it has more than `budget` tokens, or more than half of a rank's share. A sample is
     never split between ranks, because the loss needs all its tokens.
@@ -28,14 +37,13 @@ def assign_to_ranks(groups: Sequence[TrainingGroup], ranks: int, budget: int) ->
     parts = [part for group in groups for part in split_group(group, budget)]
     if ranks > 1 and (largest := math.ceil(sum(size for _, size in parts) / (2 * ranks))) < budget:
         parts = [part for group in groups for part in split_group(group, largest)]
-    indexes: list[list[int]] = [[] for _ in range(ranks)]
-    tokens, unbalanced = [0] * ranks, [0] * ranks
-    for index in sorted(range(len(parts)), key=lambda index: -parts[index][1]):
-        rank = tokens.index(min(tokens))
-        indexes[rank].append(index)
-        tokens[rank] += parts[index][1]
-        unbalanced[index * ranks // len(parts)] += parts[index][1]
-    return RankAssignment([[parts[index][0] for index in sorted(own)] for own in indexes], tokens, unbalanced)
+    assignment = RankAssignment([[] for _ in range(ranks)], [0] * ranks, [0] * ranks)
+    for index, rank in enumerate(ranks_by_size([size for _, size in parts], ranks)):
+        part, size = parts[index]
+        assignment.groups[rank].append(part)
+        assignment.tokens[rank] += size
+        assignment.unbalanced_tokens[index * ranks // len(parts)] += size
+    return assignment
 
 
 def balance_metrics(minibatches: Sequence[RankAssignment]) -> dict[str, int]:
