@@ -1,8 +1,9 @@
-# A 7B model on one machine with 8 GPUs of 80 GB. This has not been run: see README.md beside this file.
+# A 7B model on one machine with 8 GPUs of 80 GB. This has not run on a GPU: see README.md beside this file.
 run: seven-b
 
 model:
   name: Qwen/Qwen2.5-7B-Instruct
+  attention: sdpa  # the trainer's kernel; or flash_attention_2, or flash_attention_3 on Hopper
 
 data:
   train: {hub: openai/gsm8k, name: main, split: train}
@@ -12,10 +13,11 @@ data:
 
 rollout:
   backend: vllm
+  dtype: bfloat16  # for the published weights and for vLLM
   replicas: 4
   devices: [0, 1, 2, 3]
   workers: 2
-  concurrency: 1024
+  concurrency: 1536  # The two workers can hold all 3 x 64 x 16 rollouts that are out.
   system_prompt: Solve the problem step by step, and put the final answer in \boxed{}.
   group_size: 16
   max_new_tokens: 2048
@@ -30,7 +32,8 @@ scoring:
 trainer:
   steps: 1000
   groups_per_step: 64
-  max_staleness: 1
+  lookahead: 2       # The prompts of three steps are out, and a step takes the groups that have finished.
+  max_staleness: 16  # A step waits for a straggler only when it would get older than this.
   max_dropped: 64
 
   loss: decoupled
@@ -44,6 +47,9 @@ trainer:
   parallel: fsdp
   gradient_checkpointing: true
   micro_batch_tokens: 16384
+
+  weights_url: file:///var/tmp/rewardstream-store  # for several machines: s3://BUCKET/seven-b
+  weights_cache: /dev/shm/rewardstream
 
   eval_every: 50
   eval_samples: 4
