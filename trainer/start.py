@@ -38,9 +38,8 @@ async def train(
 
     async def work() -> None:
         nonlocal session
-        await check_weight_store(
-            config.trainer, for_writing=True
-        )  # An outage is waited out when the trainer publishes.
+        # Only a mistake stops the trainer here. An outage is waited out when the trainer publishes.
+        await check_weight_store(config.trainer, for_writing=True)
         async with TrainerLease(broker) as lease:
             if fresh:
                 if on_fresh:

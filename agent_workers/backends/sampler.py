@@ -18,10 +18,10 @@ from agent_workers.backends.attention import group_query_heads
 from agent_workers.backends.cache import make_room
 from agent_workers.generation import Completion, GenerationRequest
 from infra.models.chat import end_ids
-from infra.models.cpu_products import reordered_weights, speed_up_linear_layers
-from infra.models.distribution import adjusted_logits, truncated
+from infra.models.forward.cpu_products import reordered_weights, speed_up_linear_layers
+from infra.models.forward.distribution import adjusted_logits, truncated
+from infra.models.forward.positions import allows_left_padding, attends_to_everything, fix_rope_factors
 from infra.models.loading import cache_argument
-from infra.models.positions import allows_left_padding, attends_to_everything, fix_rope_factors
 from infra.settings.schema import RolloutSettings
 
 _FEW_NEW_TOKENS = 16

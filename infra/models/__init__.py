@@ -1,4 +1,5 @@
 """Loading and running language models. Samplers and the trainer share this code, so their log-probabilities agree.
 
-`pretrained`, `support`, `chat`, `template` and `vllm_flags` do not import torch, so roles without a model can use them.
+`pretrained`, `support`, `chat`, `template`, `vllm_flags` and `forward.attention` do not import torch, so roles without
+a model can use them.
 """

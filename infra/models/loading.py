@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from infra.errors import InputError
 from infra.models.adapters import attach_adapter, merge_adapter
-from infra.models.attention import softcap_of
+from infra.models.forward.attention import softcap_of
 from infra.models.partial import Shard, partial_weights
 from infra.models.parts import text_decoder
 from infra.models.pretrained import Pretrained, find_model_file, from_pretrained

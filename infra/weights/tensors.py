@@ -45,9 +45,8 @@ def load_weights(model: Any, folder: Path) -> None:
     backend would hold the GIL while it reads, and on a slow disk the process would lose its leases.
     """
     with contextlib.ExitStack() as stack:
-        paths = sorted(folder.glob("model-*.safetensors")) or [
-            folder / FILE_NAME
-        ]  # A checkpoint has a file for each rank.
+        # A checkpoint has a file for each rank.
+        paths = sorted(folder.glob("model-*.safetensors")) or [folder / FILE_NAME]
         files = [stack.enter_context(safe_open(path, framework="pt")) for path in paths]
         _copy_into(files, text_parameters(model))
 

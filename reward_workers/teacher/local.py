@@ -9,8 +9,8 @@ from infra.messages.reward_values import TeacherRatios
 from infra.messages.sample import Sample
 from infra.messages.tokens import Tokens
 from infra.models.adapters import attach_adapter
+from infra.models.forward.positions import fix_rope_factors
 from infra.models.loading import CPU, best_device, compute_dtype, load_base, move_model
-from infra.models.positions import fix_rope_factors
 from infra.models.pretrained import Pretrained
 from infra.models.support import context_length
 from reward_workers.functions.services import Student

@@ -69,7 +69,7 @@ async def _check(config: Config, *, debug: bool) -> int:
 
 
 def _check_attention(config: Config) -> None:
-    from infra.models.attention import check_attention_of  # This imports transformers, which takes seconds.
+    from infra.models.forward.attention import check_attention_of  # This imports transformers, which takes seconds.
 
     check_attention_of(config)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from infra.errors import InputError
-from infra.models.attention import check_attention
+from infra.models.forward.attention import check_attention
 from infra.models.loading import CPU, compute_dtype, move_model
 from infra.models.partial import Shard
 from infra.models.pretrained import Pretrained

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from infra.models.distribution import adjusted_logits, log_probs_of, truncated
+from infra.models.forward.distribution import adjusted_logits, log_probs_of, truncated
 from infra.settings.schema import RolloutSettings
 
 CHUNK_LOGITS = 2**25

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from infra.models.cpu_products import speed_up_linear_layers
+from infra.models.forward.cpu_products import speed_up_linear_layers
+from infra.models.forward.positions import fix_rope_factors
 from infra.models.loading import best_device, compute_dtype, use_attention
-from infra.models.positions import fix_rope_factors
 from infra.settings.attention import AttentionName
 from infra.settings.schema import RolloutSettings
 from trainer.batches.samples import TrainingGroup
@@ -44,7 +44,8 @@ class Policy(nn.Module):
         speed_up_linear_layers(model)
         prepare_autocast(model, best_device())
         self._abilities, self._kernels = abilities_of(model), fused_kernels(attention)
-        self._has_plain_head, self.shares_prompts = self._abilities.has_plain_head, self._abilities.takes_trees
+        self._has_plain_head = self._abilities.has_plain_head
+        self.shares_prompts = self._abilities.takes_trees
         if self.shares_prompts:
             accept_trees(model)
         else:

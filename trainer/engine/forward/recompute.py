@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from infra.models.cpu_products import product_operators
+from infra.models.forward.cpu_products import product_operators
 
 
 def recompute_all(layers: Sequence[nn.Module]) -> None:

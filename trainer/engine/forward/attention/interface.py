@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-from infra.models.positions import chunk_size_of, query_temperatures
+from infra.models.forward.positions import chunk_size_of, query_temperatures
 from trainer.engine.forward.attention.kernels import Kernel
 from trainer.engine.forward.attention.tiled import Visibility, tiled_attention
 from trainer.engine.forward.pack import Pack

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from infra.errors import InputError
-from infra.models.attention import head_sizes, softcap_of
+from infra.models.forward.attention import head_sizes, softcap_of
 from infra.models.loading import compute_dtype
 from infra.settings.attention import FLASH_MODULES, AttentionName
 from trainer.batches.samples import TrainingSample

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 from infra.errors import InputError
-from infra.models.attention import check_attention, head_sizes
+from infra.models.forward.attention import check_attention, head_sizes
 from infra.models.loading import CPU, use_attention
 from infra.models.pretrained import Pretrained
 from infra.settings.attention import FLASH_MODULES
@@ -163,7 +163,7 @@ def test_a_window_that_only_the_models_mask_knows_keeps_longer_paths_out_of_pack
 def test_a_kernel_that_is_missing_or_wrong_for_the_model_is_refused(
     family, changes, name, devices, message, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("infra.models.attention.find_spec", lambda name: None)
+    monkeypatch.setattr("infra.models.forward.attention.find_spec", lambda name: None)
     sizes = FAMILIES[family] | ({"text_config": FAMILIES[family]["text_config"] | changes} if changes else {})
     AutoConfig.for_model(family, **sizes).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=f"model.attention: .*{message}"):

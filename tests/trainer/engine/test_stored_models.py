@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.families import load_plainly, make_family, save_family
 from tests.support.models import make_tokenizer
 from tests.support.training import Training, assert_sampled_from, sampled, sampler_model
-from tests.trainer.test_partial_loading import assert_ranks_have_their_rows
+from tests.trainer.engine.test_partial_loading import assert_ranks_have_their_rows
 
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 

@@ -1,6 +1,5 @@
 """Each family of docs/families.md, on a tiny checkpoint, against plain transformers."""
 
-import json
 import re
 
 import pytest
@@ -52,8 +51,7 @@ def test_a_family_samples_trains_publishes_resumes_and_saves(original, lora, tmp
     before = sampled(model)
     assert_sampled_from(plain, before)
     assert training.gap(before) < 1e-4
-    row = ROWS[json.loads((original / "config.json").read_text())["model_type"]]
-    assert training.policy.shares_prompts == (row["Packed"] != "no")
+    assert training.policy.shares_prompts
 
     training.step(before)
     assert training.gap(before) > 1e-2

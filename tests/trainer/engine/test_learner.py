@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from infra.models.distribution import log_probs_of
+from infra.models.forward.distribution import log_probs_of
 from infra.settings.schema import RolloutSettings
 from tests.agent_workers.test_generation import reference_log_probs
 from tests.support.learning import (

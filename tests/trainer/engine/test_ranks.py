@@ -19,7 +19,7 @@ from tests.support.families import save_family
 from tests.support.learning import distance, flat
 from tests.support.models import make_model, make_tokenizer
 from tests.support.parts import ROOT
-from tests.trainer.rank_program import SCENARIOS, run
+from tests.trainer.engine.rank_program import SCENARIOS, run
 from trainer.batches.samples import TrainingSample
 from trainer.engine.lora import add_adapter
 from trainer.engine.parallel.balance import assign_to_ranks, balance_metrics
@@ -36,7 +36,7 @@ def model(tmp_path_factory):
 
 
 def on_two_ranks(model, folder, *scenarios, **variables):
-    command = [sys.executable, "-m", "tests.trainer.rank_program", model, folder, *scenarios]
+    command = [sys.executable, "-m", "tests.trainer.engine.rank_program", model, folder, *scenarios]
     variables = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
     processes = [subprocess.Popen(command, cwd=ROOT, env=variables | rank_environment(n, 2, folder)) for n in range(2)]
     try:

@@ -1,0 +1,1 @@
+"""How a forward pass is computed: its attention kernel, its products, its positions and the resulting distribution."""
