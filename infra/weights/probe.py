@@ -10,8 +10,11 @@ import statistics
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError, model_validator
+
+from infra.errors import RunError
 
 PROBE_FILE = "probe.json"
 
@@ -33,6 +36,7 @@ class ProbeReading(BaseModel):
 class Probe(BaseModel):
     """A few short passages with the trainer's log-probabilities of them, stored in a publication's folder."""
 
+    format: Literal[2] = 2
     passages: list[list[int]] = []
     log_probs: list[float] = []
     """The trainer's log-probabilities of all passages, one after the other, each without its first token."""
@@ -41,9 +45,19 @@ class Probe(BaseModel):
     noise: float = 0.0
     """How far the trainer's own log-probabilities move when its activations are disturbed as bf16 would round them."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_format_1(cls, stored: Any) -> Any:
+        """Format 1 has no field `format`, and has a single passage in `ids`."""
+        return {**stored, "passages": [stored["ids"]]} if isinstance(stored, dict) and stored.get("ids") else stored
+
     @classmethod
     def load(cls, folder: Path) -> "Probe":
-        return cls.model_validate_json((folder / PROBE_FILE).read_bytes())
+        """Read a publication's probe. Raises RunError if this release cannot read it."""
+        try:
+            return cls.model_validate_json((folder / PROBE_FILE).read_bytes())
+        except ValidationError as error:
+            raise RunError(f"{folder / PROBE_FILE} is damaged, or from a later release than this worker") from error
 
     def save(self, folder: Path) -> None:
         (folder / PROBE_FILE).write_text(self.model_dump_json())

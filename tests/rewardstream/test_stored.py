@@ -1,6 +1,6 @@
-"""What an earlier release has stored can still be read.
+"""What release 0.1 has stored, in version 1 of the formats, can still be read.
 
-`tests/stored` is never rewritten. A new format gets a new folder.
+A released folder of `tests/stored` is never rewritten. A new version gets a new folder.
 """
 
 import json
@@ -14,6 +14,7 @@ from infra.messages.tokens import Tokens
 from infra.messages.types import Progress, Prompt, Row, SampleMeta, ScoreMessage, Trajectory
 from infra.messages.values import unpack
 from infra.settings.load import load_config
+from infra.weights.probe import Probe
 from producers.data.samples import read_archive, read_samples
 from rewardstream import Sample
 from tests.support.files import read_jsonl, step_lines
@@ -57,6 +58,13 @@ def test_a_stored_archive_can_be_read():
         (origin["id"], origin["before"], sample.response, sample.extra) for origin, sample in read_archive(path)
     ] == [(row["id"], row["score"]["reward"], row["response"], row["extra"]) for row in rows]
     assert [row_id for row_id, _ in read_samples(path)] == [f"train-{n}.{i}" for n in range(2) for i in range(4)]
+
+
+def test_a_probe_of_version_1_tells_its_weights_from_earlier_ones(tmp_path):
+    (tmp_path / "probe.json").write_text('{"ids":[4,5,6],"log_probs":[-1.0,-2.0],"earlier":[[-1.1,-2.1]]}')
+    probe = Probe.load(tmp_path)
+    assert probe.passages == [[4, 5, 6]] and probe.problem([-1.0, -2.0]) is None
+    assert "earlier weights" in probe.problem([-1.1, -2.1])
 
 
 @pytest.mark.slow
