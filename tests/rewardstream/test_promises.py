@@ -1,6 +1,6 @@
-"""What users rely on since the first release. Add to these lists, and change nothing in them.
+"""The names, commands and config keys that users rely on. Add to these lists, and change nothing in them.
 
-An addition to the product passes these tests, as long as older calls, commands and configs stay valid.
+An addition to the product must be listed here too, so that nothing becomes public by accident.
 """
 
 import dataclasses
@@ -14,11 +14,13 @@ import typer.main
 import rewardstream
 from agent_workers.agents import BUILTINS as LOOPS
 from agent_workers.tools.toolbox import BUILTINS as TOOLS
+from infra import usercode
 from infra.settings.schema import TrainerSettings
 from reward_workers.builtins import BUILTINS as REWARDS
+from reward_workers.builtins import WITH_A_SERVER
 from reward_workers.managers import BUILTIN_MANAGERS
 from rewardstream.cli import app
-from tests.support.keys import config_keys
+from tests.support.keys import config_keys, section_in
 from trainer.algorithms.loading import Advantage, Loss
 
 # Three constructors are not promised: workers create ChatModel and Conversation, and `start` or `connect` a Client.
@@ -59,14 +61,56 @@ SAMPLE = {
     "stop_reason": None,
     "step": None,
     "starts_in_thought": False,
+    "branches": [[{"role": "assistant", "content": ""}]],
+    "turn_rewards": None,
+    "reply_lengths": None,
 }
 ATTRIBUTES = {
     "Conversation": "messages evidence extra ground_truth data_source base_url api_key",
+    "PerToken": "values",
+    "PerTurn": "values",
     "Reply": "text stop_reason starts_in_thought reasoning final",
-    "Sample": " ".join([*SAMPLE, "reasoning", "final", "branches", "turn_rewards", "reply_count", "reply_lengths"]),
+    "Sample": " ".join([*SAMPLE, "reasoning", "final", "reply_count"]),
     "Score": "status reward rewards metrics error",
 }
 EXCEPTIONS = ("InputError", "RunError", "ServerError", "Unavailable")
+
+# The keys of each built-in's `kwargs`, with their defaults. `**` stands for keys that the built-in passes on.
+CLIP = "clip_low=0.2, clip_high=0.2, dual_clip=3"
+JUDGE = "attempts=2, request=None"
+BUILT_INS = {
+    "loop": {
+        "single_turn": "",
+        "tools": "tools, **limits",
+        "user": "instructions, max_user_turns=4, end='[[END]]', request=None, tools=(), **limits",
+        "command": "run, on_error=None, model=None, env=None",
+        "gym": "env, env_kwargs=None, max_turns=50, on_error=None",
+    },
+    "tool": {"calculator": "expression", "python": "sandbox=True, **limits"},
+    "reward": {
+        "math": "",
+        "code": "sandbox=True, partial=False, shared=False, tolerance=1e-6, **limits",
+        "exact": "ignore_case=False",
+        "regex": "pattern=None",
+        "length": "limit=512, target=0, unit='words'",
+        "environment": "",
+        "model": "name, batch_tokens=None, dtype=None, **reading",
+        "teacher": "name, batch_tokens=None, dtype=None",
+        "judge": f"template, pattern=None, labels=None, scale=(0, 1), {JUDGE}",
+        "rubric": f"criteria=(), column=None, instructions='', max_characters=None, {JUDGE}",
+        "ranking": f"instructions='', max_characters=None, {JUDGE}",
+    },
+    "served reward": {"model": "name=None, **reading", "teacher": ""},
+    "manager": {"weighted": "", "dapo": "buffer=None, penalty=1"},
+    "loss": {
+        "clipped": CLIP,
+        "decoupled": f"{CLIP}, max_weight=2",
+        "gspo": "clip_low=3e-4, clip_high=4e-4, dual_clip=3, max_weight=2",
+    },
+}
+# The parameters through which a worker or the trainer gives a user's function, or a built-in, what it asks for.
+LOSS_INPUTS = "log_probs sampler_log_probs old_log_probs advantages advantage teacher_log_probs"
+GIVEN = f"chat chat_model sample router reward_timeout student rewards weights max_tokens {LOSS_INPUTS}".split()
 
 # Each command's arguments, and its options with their defaults. False is a flag, and MANY may be repeated.
 MANY = "none, or several"
@@ -88,7 +132,7 @@ COMMANDS = {
     "check": (ON_A_CONFIG, {"--debug": False}),
     "status": (ON_A_CONFIG, {"--json": False, "--watch": False}),
     "dashboard": (ON_A_CONFIG, {"--port": 8765, "--host": "127.0.0.1"}),
-    "eval": (ON_A_CONFIG, {"--checkpoint": None, "--here": False, "--queue": False}),
+    "eval": (ON_A_CONFIG, {"--checkpoint": None, "--model": None, "--here": False, "--queue": False}),
     "rescore": (ON_A_CONFIG, {"--reward": MANY, "--here": False, "--queue": False}),
     "jobs work": (ON_A_CONFIG, {"--until-done": False, "--fail-on-signal": False}),
     "jobs list": (ON_A_CONFIG, {}),
@@ -99,12 +143,14 @@ COMMANDS = {
 
 # Each section's keys, with their defaults. A tuple has the words that a key takes, its default first.
 REQUIRED = "required"
-SOURCE = {"file": None, "hub": None, "name": None, "split": "train"}
+SOURCE = {"file": None, "hub": None, "name": None, "split": "train", "weight": None, "data_source": None}
+SOURCE_COLUMNS = {"prompt": None, "ground_truth": None, "data_source": None}
 POOL = {"workers": 1, "devices": [], "manager": "weighted", "manager_kwargs": {}}
 SERVERS = {"urls": [], "api_key_env": None, "devices": [], "command": ["vllm", "serve"], "args": []}
 SERVER = SERVERS | {
     "model": REQUIRED,
     "replicas": 0,
+    "router": "naive",
     "tokenizer": None,
     "requests_per_minute": None,
     "tokens_per_minute": None,
@@ -114,10 +160,12 @@ SECTIONS = {
     "": {"run": "default", "output": None, "seed": 0, "model": None, "data": None, "trainer": None}
     | {"agents": {}, "rewards": {}},
     "redis": {"url": None, "lease": 30},
-    "model": {"name": REQUIRED},
+    "model": {"name": REQUIRED, "attention": ("auto", "sdpa", "eager", "flash_attention_2", "flash_attention_3")},
     "data": {"train": REQUIRED, "eval": [], "shuffle": True, "max_prompt_tokens": None, "overlong": ("skip", "error")},
     "data.train": SOURCE,
+    "data.train.columns": SOURCE_COLUMNS,
     "data.eval": SOURCE,
+    "data.eval.columns": SOURCE_COLUMNS,
     "data.columns": {"prompt": "prompt", "ground_truth": None, "data_source": None},
     "rollout": SERVERS
     | {
@@ -138,8 +186,10 @@ SECTIONS = {
         "stop": [],
         "system_prompt": None,
         "chat_template_kwargs": {},
+        "dtype": (None, "bfloat16", "float32"),
     },
-    "agents.NAME": {"use": REQUIRED, "kwargs": {}, "timeout": 300, "server": None},
+    "rollout.gateway": {"host": "127.0.0.1", "port": 0, "advertised_host": None},
+    "agents.NAME": {"use": REQUIRED, "kwargs": {}, "timeout": 300, "server": None, "concurrency": None},
     "agents.NAME.server": SERVER,
     "rewards.NAME": {
         "use": REQUIRED,
@@ -194,6 +244,11 @@ SECTIONS = {
         "keep_checkpoints": 3,
         "archive": True,
         "trackers": ([], "tensorboard", "wandb"),
+        "lookahead": None,
+        "credit": ("sample", "turn"),
+        "discount": 1,
+        "weights_url": None,
+        "weights_cache": None,
     },
     "trainer.lora": {"rank": 16, "alpha": 32, "modules": []},
 }
@@ -297,13 +352,56 @@ def test_configs_stay_valid_and_keep_their_meaning(section):
     assert [name for name in fields if fields[name].is_required() and SECTIONS[section].get(name) != REQUIRED] == []
 
 
-def test_built_ins_keep_their_names():
-    assert {"math", "code", "exact", "regex", "length", "model", "judge", "rubric", "ranking", "environment"} <= set(
-        REWARDS
-    )
-    assert {"weighted", "dapo"} <= set(BUILTIN_MANAGERS)
-    assert {"single_turn", "tools", "user", "command", "gym"} <= set(LOOPS)
-    assert {"calculator", "python"} <= set(TOOLS)
-    for advantage, loss in (("grpo", "clipped"), ("dr_grpo", "gspo"), ("rloo", "decoupled")):
+def built_ins(kind):
+    """Return the built-ins of a kind by name, each as a function or as its `module:name`."""
+    return {
+        "loop": LOOPS,
+        "tool": TOOLS,
+        "reward": REWARDS,
+        "served reward": {name: use for name, use in WITH_A_SERVER.items() if use != REWARDS[name]},
+        "manager": BUILTIN_MANAGERS,
+        "loss": {name: f"trainer.algorithms.losses.{name}:{name}" for name in BUILT_INS["loss"]},
+    }[kind]
+
+
+@pytest.mark.parametrize("kind", BUILT_INS)
+def test_built_ins_keep_their_names_and_kwargs(kind):
+    def defaults(function):
+        parameters = inspect.signature(function).parameters.values()
+        return {"**" if p.kind is p.VAR_KEYWORD else p.name: p.default for p in parameters if p.name not in GIVEN}
+
+    found = {name: usercode.load(use) if isinstance(use, str) else use for name, use in built_ins(kind).items()}
+    promised = {name: eval(f"lambda {kwargs}: None") for name, kwargs in BUILT_INS[kind].items()}
+    assert {name: defaults(each) for name, each in found.items()} == {n: defaults(f) for n, f in promised.items()}
+
+
+def test_advantages_and_losses_keep_their_names_and_inputs(tmp_path):
+    inputs = ", ".join(LOSS_INPUTS.split())
+    (tmp_path / "mine.py").write_text(f"def loss({inputs}):\n    return sum([{inputs}])\n")
+    losses = ("clipped", "gspo", "decoupled", f"{tmp_path}/mine.py:loss")
+    for advantage, loss in zip(("grpo", "dr_grpo", "rloo", "grpo"), losses, strict=True):
         settings = TrainerSettings(steps=1, advantage=advantage, loss=loss)
         assert Advantage(settings) and Loss(settings)
+
+
+def test_every_public_name_is_listed():
+    listed = {*CALLS, *EXCEPTIONS, *(f"{name}.{key}" for name, keys in ATTRIBUTES.items() for key in keys.split())}
+    assert set(rewardstream.__all__) == {name.partition(".")[0] for name in listed}
+    classes = [name for name in rewardstream.__all__ if inspect.isclass(exported(name)) and name not in EXCEPTIONS]
+    assert {f"{name}.{key}" for name in classes for key in dir(exported(name)) if key[0] != "_"} - listed == set()
+
+
+def test_every_command_and_flag_is_listed():
+    def flags(command, name):
+        found = {name: {flag for each in command.params for flag in each.opts if flag.startswith("-")}}
+        for word, inner in getattr(command, "commands", {}).items():
+            found |= flags(inner, f"{name} {word}".strip())
+        return found
+
+    promised = {"jobs": set(), "dead": set()} | {name: set(options) for name, (_, options) in COMMANDS.items()}
+    assert flags(typer.main.get_command(app), "") == promised
+
+
+def test_every_config_key_is_listed():
+    listed = {f"{section}.{key}".lstrip(".") for section, keys in SECTIONS.items() for key in keys}
+    assert {key for key, field in config_keys().items() if not section_in(field.annotation)} - listed == set()
