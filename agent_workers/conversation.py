@@ -13,8 +13,8 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from agent_workers.generation import GenerationRequest
-from agent_workers.rollout_state import RolloutState
-from agent_workers.transcript import Reply, Transcript
+from agent_workers.recording.rollout_state import RolloutState
+from agent_workers.recording.transcript import Reply, Transcript
 from infra.messages.sample import Chat
 
 if TYPE_CHECKING:  # This is slow to import, and users' code imports this module.

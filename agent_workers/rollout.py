@@ -12,11 +12,11 @@ from agent_workers.formatting.chat_format import ChatFormat
 from agent_workers.gateway.access import GatewayAccess
 from agent_workers.gateway.server import Gateway
 from agent_workers.generation import Generate, GenerationRequest
+from agent_workers.hosting.timeouts import LoopWatchdog
 from agent_workers.loops.crashes import AgentCrash
-from agent_workers.rollout_state import RolloutState, seed_of
-from agent_workers.timeouts import LoopWatchdog
+from agent_workers.recording.rollout_state import RolloutState, seed_of
+from agent_workers.recording.transcript import Transcript
 from agent_workers.trajectories import failed_trajectory, to_trajectory
-from agent_workers.transcript import Transcript
 from infra.errors import InputError, RunError, Unavailable
 from infra.messages.types import Row, SampleMeta, Trajectory
 from infra.models.chat import PromptEncoder

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from agent_workers.conversation import Conversation
-from agent_workers.token_tree import to_tokens
+from agent_workers.recording.token_tree import to_tokens
 from infra.messages.sample import Chat, Sample, sample_kwargs
 from infra.messages.types import Row, SampleMeta, Trajectory
 from infra.messages.values import MAX_CONTENT_BYTES, TOO_DEEP, TOO_LARGE, is_too_deep, pack, unpack

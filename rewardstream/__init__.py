@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agent_workers.conversation import Conversation
+    from agent_workers.recording.transcript import Reply
     from agent_workers.tools.toolbox import Tools
-    from agent_workers.transcript import Reply
     from infra.errors import InputError, RunError, ServerError, Unavailable
     from infra.messages.reward_values import PerToken, PerTurn
     from infra.messages.sample import Sample
@@ -44,7 +44,7 @@ _MODULES = {
     "InputError": "infra.errors",
     "PerToken": "infra.messages.reward_values",
     "PerTurn": "infra.messages.reward_values",
-    "Reply": "agent_workers.transcript",
+    "Reply": "agent_workers.recording.transcript",
     "RunError": "infra.errors",
     "Sample": "infra.messages.sample",
     "Score": "rewardstream.scoring.score",

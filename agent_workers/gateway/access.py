@@ -6,7 +6,7 @@ from agent_workers.formatting.chat_format import ChatFormat
 from agent_workers.gateway.endpoint import KeyTerms, RolloutEndpoint
 from agent_workers.gateway.server import Gateway
 from agent_workers.gateway.types import ChatMessage
-from agent_workers.rollout_state import RolloutState
+from agent_workers.recording.rollout_state import RolloutState
 
 
 class GatewayAccess:

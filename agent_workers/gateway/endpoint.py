@@ -11,8 +11,8 @@ from agent_workers.gateway.history import History
 from agent_workers.gateway.messages import canonical, for_template
 from agent_workers.gateway.types import ChatMessage, ChatRequest, ChatResult, ContextFull, GatewayError, Problem
 from agent_workers.generation import GenerationRequest
-from agent_workers.rollout_state import PolicyTurn, RolloutState
-from agent_workers.transcript import Transcript
+from agent_workers.recording.rollout_state import PolicyTurn, RolloutState
+from agent_workers.recording.transcript import Transcript
 from infra.messages.thoughts import split_thoughts
 
 _MAX_CALLS = 128

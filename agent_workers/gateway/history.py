@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from agent_workers.gateway.messages import canonical, without_thought_tags
 from agent_workers.gateway.types import ChatMessage, ChatResult
+from agent_workers.recording.transcript import Transcript
 from agent_workers.replies.calls import ToolSchemas
-from agent_workers.transcript import Transcript
 from infra.messages.sample import text_of
 from infra.messages.thoughts import END_THINK, split_thoughts
 

@@ -14,9 +14,9 @@ import numpy as np
 from pydantic_core import to_json
 
 from agent_workers.conversation import Conversation
+from agent_workers.hosting.threads import CallThread
+from agent_workers.hosting.timeouts import timeout_paused
 from agent_workers.loops.crashes import AgentCrash, checked_on_error
-from agent_workers.threads import CallThread
-from agent_workers.timeouts import timeout_paused
 from infra import usercode
 from infra.errors import RunError, ServerError, Unavailable
 

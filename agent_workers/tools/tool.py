@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from agent_workers.threads import CallThread
+from agent_workers.hosting.threads import CallThread
 from agent_workers.tools.arguments import CHAT_PARAMETER, SchemaArguments, TypedArguments
 from infra import usercode
 

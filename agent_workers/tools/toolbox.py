@@ -12,11 +12,11 @@ from weakref import WeakKeyDictionary
 from pydantic_core import to_json
 
 from agent_workers.conversation import Conversation
+from agent_workers.hosting.timeouts import timeout_paused, wait_for_outage
+from agent_workers.recording.transcript import Reply
 from agent_workers.replies.calls import ToolCall
-from agent_workers.timeouts import timeout_paused, wait_for_outage
 from agent_workers.tools.arguments import ToolError
 from agent_workers.tools.tool import Tool
-from agent_workers.transcript import Reply
 from infra import usercode
 from infra.errors import InputError, RunError, Unavailable
 

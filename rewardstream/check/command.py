@@ -13,7 +13,7 @@ from infra.terminal import printable
 from infra.weights.remote.address import StoreAddress
 from infra.weights.store import check_weight_store
 from producers.clients.submit import Submitter
-from rewardstream.check.rehearsal import check_policy_servers, describe_replies, dry_run_agents, made_up_tokens
+from rewardstream.check.dry_run import check_policy_servers, describe_replies, dry_run_agents, made_up_tokens
 from rewardstream.check.sources import describe_sources, rows_to_try
 from rewardstream.configs import for_scoring_only
 from rewardstream.launcher.console import show

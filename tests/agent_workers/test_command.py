@@ -14,7 +14,7 @@ from infra.messages.types import Row
 from infra.models.chat import PromptEncoder
 from infra.settings.load import load_config
 from infra.settings.schema import RolloutSettings
-from rewardstream.check.rehearsal import dry_run_agents
+from rewardstream.check.dry_run import dry_run_agents
 from rewardstream.offline.rescore import rescore
 from tests.support.agents import SAMPLE_META, Script, rollouts
 from tests.support.files import read_jsonl, step_lines, write_code, write_project

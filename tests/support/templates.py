@@ -10,9 +10,9 @@ from transformers import AddedToken
 from agent_workers.conversation import Conversation
 from agent_workers.formatting.chat_format import ChatFormat
 from agent_workers.generation import Completion, GenerationRequest
-from agent_workers.rollout_state import RolloutState
+from agent_workers.recording.rollout_state import RolloutState
+from agent_workers.recording.transcript import Transcript
 from agent_workers.trajectories import to_trajectory
-from agent_workers.transcript import Transcript
 from infra.messages.tokens import Tokens
 from infra.messages.types import Row
 from infra.models.chat import PromptEncoder

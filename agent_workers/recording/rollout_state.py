@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agent_workers.generation import Generate, GenerationRequest
-from agent_workers.timeouts import timeout_paused
-from agent_workers.transcript import Reply, Transcript
+from agent_workers.hosting.timeouts import timeout_paused
+from agent_workers.recording.transcript import Reply, Transcript
 from infra.messages.types import Row
 
 MAX_REPLIES = 1000

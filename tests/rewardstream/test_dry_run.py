@@ -4,7 +4,7 @@ import pytest
 
 from infra.errors import RunError
 from infra.settings.load import load_config
-from rewardstream.check.rehearsal import check_policy_servers
+from rewardstream.check.dry_run import check_policy_servers
 from tests.support.files import write_code
 from tests.support.vllm import FakeVllm
 

@@ -6,8 +6,8 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from agent_workers.generation import Completion
+from agent_workers.recording.token_tree import Exchange
 from agent_workers.replies.calls import ToolCall
-from agent_workers.token_tree import Exchange
 from infra.messages.sample import Chat, is_prefilled, text_of, with_response
 from infra.messages.thoughts import split_thoughts
 

@@ -1,0 +1,1 @@
+"""How an agent worker runs users' code: within a time-out, and blocking code on threads of its own."""

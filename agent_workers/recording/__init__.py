@@ -1,0 +1,1 @@
+"""What a rollout records of the policy's replies: their messages, their token ids, and their order."""
