@@ -56,7 +56,7 @@ async def converse(base_url: str, key: str, route: str, turns: int) -> list[floa
     return times
 
 
-class Policy:
+class RepeatingPolicy:
     """A backend that gives the same reply to every request, after `seconds`."""
 
     def __init__(self, encoder: PromptEncoder, seconds: float = 0) -> None:
@@ -79,19 +79,19 @@ async def measure() -> None:
     encoder.context = None  # No model runs, so the history may be longer than this model's context.
     runner = RolloutRunner(config, Broker("redis://", "unused"), encoder, [], print)
 
-    async def roll_out(policy: Policy, route: str, turns: int) -> list[float]:
+    async def roll_out(policy: RepeatingPolicy, route: str, turns: int) -> list[float]:
         meta, extra = SampleMeta(id="a", kind="train"), {"route": route, "turns": turns}
         trajectory = await runner.run(meta, Row(prompt="-", extra=extra), policy)
         assert len(trajectory.sample.branches) == 1 and not trajectory.error, trajectory.error
         return trajectory.sample.evidence["ms"]
 
     async def one_call(route: str, turns: int) -> float:
-        times = await roll_out(policy := Policy(encoder), route, turns + MEASURED_TURNS)
+        times = await roll_out(policy := RepeatingPolicy(encoder), route, turns + MEASURED_TURNS)
         assert policy.longest_prompt >= TOKENS_A_TURN * (turns + MEASURED_TURNS - 1)
         return statistics.median(times[turns:])
 
     async def many_rollouts(count: int) -> float:
-        policy, began = Policy(encoder, seconds=5), time.process_time()
+        policy, began = RepeatingPolicy(encoder, seconds=5), time.process_time()
         await asyncio.gather(*(roll_out(policy, "chat/completions", 5) for _ in range(count)))
         assert policy.most_waiting == count
         return 1000 * (time.process_time() - began) / (5 * count)

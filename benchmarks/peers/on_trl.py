@@ -19,7 +19,7 @@ import rewards  # noqa: E402
 ends: list[float] = []
 
 
-class Clock(TrainerCallback):
+class QuickstartClock(TrainerCallback):
     """A callback that records the time of each step."""
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -31,7 +31,7 @@ class Clock(TrainerCallback):
 
 def reward(completions: list[str], completion_ids: list[list[int]], ground_truth: list[Any], **_: Any) -> list[float]:
     samples = [
-        SimpleNamespace(response=text, ground_truth=truth, stop_reason="end" if ids[-1] == end else "length")
+        SimpleNamespace(final=text, ground_truth=truth, stop_reason="end" if ids[-1] == end else "length")
         for text, ids, truth in zip(completions, completion_ids, ground_truth, strict=True)
     ]
     return [rewards.correct(sample) + 0.5 * rewards.well_formed(sample) for sample in samples]
@@ -52,5 +52,5 @@ config = GRPOConfig(
     use_cpu=not torch.cuda.is_available(), model_init_kwargs={"dtype": "float32"}, save_strategy="no", report_to="none",
 )  # fmt: skip
 data = Dataset.from_list([row | rendered(row) for row in rows])
-GRPOTrainer(model, reward_funcs=reward, args=config, train_dataset=data, callbacks=[Clock()]).train()
+GRPOTrainer(model, reward_funcs=reward, args=config, train_dataset=data, callbacks=[QuickstartClock()]).train()
 print("\nRESULT", json.dumps((ends[-1] - ends[0]) / steps))

@@ -18,7 +18,7 @@ import rewards  # noqa: E402
 ends: list[float] = []
 
 
-class Clock(TrainerCallback):
+class WholeStepClock(TrainerCallback):
     """A callback that records when each step ends."""
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -35,5 +35,7 @@ config = GRPOConfig(
     report_to="none", **settings,
 )  # fmt: skip
 data = Dataset.from_list([json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()])
-GRPOTrainer(str(folder / "model"), reward_funcs=reward, args=config, train_dataset=data, callbacks=[Clock()]).train()
+GRPOTrainer(
+    str(folder / "model"), reward_funcs=reward, args=config, train_dataset=data, callbacks=[WholeStepClock()]
+).train()
 print("\nRESULT", json.dumps((ends[-1] - ends[0]) / (len(ends) - 1)))
