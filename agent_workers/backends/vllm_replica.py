@@ -212,7 +212,7 @@ class PolicyReplica:
         """Run the weight probe. Raises RunError unless the server gives the log-probabilities that training needs."""
         probe = Probe.load(folder)
         if not probe.passages:
-            raise RunError(f"{folder} has no probe that this worker can read. Run the same release as the trainer")
+            raise RunError(f"{folder} has no weight probe. Give the trainer this worker's rollout.backend")
         # The passages are sent one by one, since a server repeats an answer exactly only in the same batch.
         responses = [await self._control.score_passage(model, ids) for ids in probe.passages]
         log_probs = [value for response in responses for value in response.prompt_log_probs]
