@@ -1,4 +1,4 @@
-"""The retry policy for all requests to model servers: what a response means, and whether and when to try again.
+"""The retry policy for all HTTP requests: what a response means, and whether and when to try again.
 
 Some statuses do not show who is at fault. A 500 may mean that the server is down, or that this one request breaks it.
 The policy then sends a *canary*, a request that is known to be good, and sees whether the replica answers it.

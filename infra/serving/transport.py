@@ -1,4 +1,7 @@
-"""Sending one HTTP request to one replica. All requests to model servers go through here."""
+"""Sends one HTTP request to one replica. All requests to model servers and to `rewardstream serve` go through here.
+
+Beside the standard library, this module needs only aiohttp, so it works in the light install for verl and TRL.
+"""
 
 import asyncio
 import os
@@ -12,13 +15,12 @@ import aiohttp
 
 from infra import descriptors
 from infra.errors import InputError, RunError, ServerError
-from infra.messages.values import MAX_BYTES
 from infra.serving.replicas import Replica
 from infra.serving.responses import HttpResponse, effective_status, summary_of
 from infra.serving.retries import ResponseKind, classify, parse_retry_after
 from infra.serving.waits import WaitTracker
 
-MAX_BODY = 4 * MAX_BYTES
+MAX_BODY = 64 * 2**20
 CONNECT_SECONDS = 5.0
 """A replica that accepts no connection within this time counts as unreachable."""
 
@@ -45,15 +47,26 @@ class ReplicaTimeout(Exception):
 class Transport:
     """A pool of HTTP connections that carries one API key. It never retries. Use it on one event loop."""
 
-    def __init__(self, api_key_env: str | None, timeout: float | None, waits: WaitTracker | None = None) -> None:
-        """`waits` is told when a request has to wait for a file descriptor."""
-        self._key = os.environ.get(api_key_env, "").strip() if api_key_env else ""
+    def __init__(
+        self,
+        api_key_env: str | None,
+        timeout: float | None,
+        waits: WaitTracker | None = None,
+        *,
+        api_key: str = "",
+        max_reply_bytes: int = MAX_BODY,
+    ) -> None:
+        """The key is in the variable that `api_key_env` names, or else is `api_key`.
+
+        `waits` is told when a request has to wait for a file descriptor.
+        """
+        self._key = os.environ.get(api_key_env, "").strip() if api_key_env else api_key
         if api_key_env and not self._key:
             raise InputError("the variable that api_key_env names is not set")
         # These are sent with each request, because aiohttp would send a session's headers to a proxy too.
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        self._timeout = timeout
+        self._timeout, self._max_reply_bytes = timeout, max_reply_bytes
         self._waits = waits or WaitTracker()
         self._proxy_for = cache(_proxy_for)
         self._session: aiohttp.ClientSession | None = None
@@ -141,7 +154,7 @@ class Transport:
                 proxy=self._proxy_for(replica.url),
                 timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=connect_seconds),
             ) as response:
-                return response, await _read(response)
+                return response, await _read(response, self._max_reply_bytes)
         except aiohttp.ClientConnectorError as error:
             if descriptors.is_shortage(error):
                 return None
@@ -150,12 +163,12 @@ class Transport:
             self._connections -= 1
 
 
-async def _read(response: aiohttp.ClientResponse) -> bytes:
+async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
     body = bytearray()
     async for chunk in response.content.iter_any():
         body += chunk
-        if len(body) > MAX_BODY:
-            raise ServerError(f"the server's reply is over {MAX_BODY >> 20} MiB")
+        if len(body) > max_bytes:
+            raise ServerError(f"the server's reply is over {max_bytes >> 20} MiB")
     return bytes(body)
 
 

@@ -5,30 +5,33 @@ Beside the standard library, this module needs only aiohttp, so it works in the 
 
 import asyncio
 import contextlib
-import io
 import json
-import random
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-import aiohttp
-
 from infra.errors import InputError
 from infra.messages.sample import Sample, sample_kwargs
 from infra.messages.substitutes import plain_substitute
+from infra.serving.replicas import Replica
+from infra.serving.responses import HttpResponse, json_object
+from infra.serving.retries import RetryDecision, RetryPolicy
+from infra.serving.transport import HttpRequest, Transport
 from infra.tasks import gather_or_cancel, race
 from infra.terminal import printable
 from rewardstream.scoring.link import ScoreAll
 from rewardstream.scoring.score import Score
 
+log = logging.getLogger(__name__)
+
 # A call has about as much in flight as a call through Redis: 2,048 samples, or 64 MiB.
 _REQUESTS_PER_CALL, _REQUEST_SAMPLES, _REQUEST_BYTES = 8, 256, 8 * 2**20
 _MAX_OPEN_REQUESTS = 512  # verl makes one call for each sample, and each open request takes a file descriptor.
-_CONNECT_SECONDS = 10.0
-_FIRST_DELAY, _LONGEST_DELAY = 0.05, 2.0
+_MAX_REPLY_BYTES = 2**33  # Each score may have a MiB of metrics.
+_HEALTH = HttpRequest("GET", "/health")
 _SCORE_FIELDS = [each.name for each in fields(Score)]
 _ENCODER = json.JSONEncoder(default=plain_substitute, separators=(",", ":"))
 
@@ -48,12 +51,12 @@ class _HttpCall:
     scores: list[Score | None]
     last_sign: float = field(default_factory=time.monotonic)
     """When the server last showed that it works."""
-    trouble: str = "it is silent"
+    trouble: str = ""
     """What last went wrong."""
 
 
 class HttpLink:
-    """A `ScoringLink` that posts samples to a server. It sends a request again after a 429, a 5xx or a broken link."""
+    """A `ScoringLink` that posts samples to a server. It sends a request again after a 429, a 5xx or an outage."""
 
     can_reconnect = True
 
@@ -69,8 +72,7 @@ class HttpLink:
         if not (token.isascii() and token.isprintable()):
             raise InputError("the token may hold only printable ASCII characters")
         self._url = url.rstrip("/").removesuffix("/v1/score").removesuffix("/v1")
-        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
-        self._patience = patience
+        self._token, self._patience = token, patience
         self._rewards = json.dumps(chosen or None)
 
     def can_send(self, value: Any) -> bool:
@@ -95,8 +97,9 @@ class HttpLink:
 
     async def serve(self, on_ready: Callable[[ScoreAll[list[_EncodedGroup]]], None]) -> None:
         self._free_requests = asyncio.Semaphore(_MAX_OPEN_REQUESTS)
-        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as self._session:
+        self._server = Replica(f"{self._url}/v1")
+        self._is_outage_logged = False
+        async with Transport(None, None, api_key=self._token, max_reply_bytes=_MAX_REPLY_BYTES) as self._transport:
             on_ready(self._score_all)
             await asyncio.Future()
 
@@ -113,16 +116,16 @@ class HttpLink:
 
         posting = gather_or_cancel(*(keep_posting() for _ in requests[:_REQUESTS_PER_CALL]))
         await race(posting, self._until_patience_ends(call))
-        error = f"gave up after {self._patience:g} s without a score from {self._url} ({call.trouble})"
+        error = f"gave up after {self._patience:g} s without a score ({call.trouble or f'{self._url} is silent'})"
         return [score or Score("failed", None, {}, {}, error) for score in call.scores]
 
     async def _score_request(self, call: _HttpCall, groups: list[_EncodedGroup]) -> None:
         """Put the groups' scores into `call`. They stay out if the request keeps failing for `patience` seconds."""
         start, rows = groups[0].start, [row for group in groups for row in group.rows]
         body = f'{{"rewards":{self._rewards},"samples":[{",".join(rows)}]}}'.encode()
-        if (reply := await self._post_until_answered(call, body)) is None:
+        if (response := await self._post_until_answered(call, HttpRequest("POST", "/v1/score", body))) is None:
             return
-        status, answer = reply
+        status, answer = response.status, json_object(response.body) or {}
         if status == 200 and len(lines := answer.get("scores", ())) == len(rows):
             call.scores[start : start + len(rows)] = [Score(*map(line.get, _SCORE_FIELDS)) for line in lines]
         elif status == 413 and len(groups) > 1:
@@ -131,45 +134,32 @@ class HttpLink:
         elif isinstance(row := answer.get("row"), int):
             raise InputError(printable(answer["error"]).replace(f"samples[{row}]", f"sample {start + row}", 1))
         else:
-            raise InputError(f"{self._url} answers {status}: {_error_in(answer)}")
+            cause = answer.get("error", "the answer is not from `rewardstream serve`")
+            raise InputError(printable(f"{self._url} answers {status}: {cause}"))
 
-    async def _post_until_answered(self, call: _HttpCall, body: bytes) -> tuple[int, dict[str, Any]] | None:
-        """Return the status and the JSON of the first answer that sending again would not change."""
-        delay, failing_since = _FIRST_DELAY, None
-        while True:
-            try:
-                status, answer, retry_after = await self._post(body)
-            except aiohttp.ClientSSLError as error:
-                raise InputError(f"{self._url}: {error}") from None
-            except aiohttp.ClientError as error:
-                call.trouble = printable(str(error)) or type(error).__name__
+    async def _post_until_answered(self, call: _HttpCall, request: HttpRequest) -> HttpResponse | None:
+        """Return the first response that sending again would not change, or None after failing for `patience`."""
+        policy, failing_since = RetryPolicy(), None
+        while failing_since is None or time.monotonic() - failing_since <= self._patience:
+            await asyncio.sleep(self._server.backoff_until - time.monotonic())
+            async with self._free_requests:
+                response = await self._transport.exchange(self._server, request)
+            is_final = await policy.decide(response) is not RetryDecision.RETRY
+            if is_final or (response and response.status == 429):  # A team at its limit waits in a queue that moves.
+                call.last_sign, failing_since, self._is_outage_logged = time.monotonic(), None, False
+                if is_final:
+                    return response
             else:
-                if status < 500:
-                    call.last_sign, delay, failing_since = time.monotonic(), _FIRST_DELAY, None
-                    if status != 429:
-                        return status, answer
-                    await asyncio.sleep(retry_after * random.uniform(1, 1.5))
-                    continue
-                call.trouble = f"it answers {status}: {_error_in(answer)}"
-            failing_since = failing_since or time.monotonic()
-            if time.monotonic() - failing_since > self._patience:
-                return None
-            await asyncio.sleep(delay)
-            delay = min(2 * delay, _LONGEST_DELAY)
+                failing_since = failing_since or time.monotonic()
+                self._note_outage(call)
+        return None
 
-    async def _post(self, body: bytes) -> tuple[int, dict[str, Any], int]:
-        """Send a request once. Return the status, the JSON object, and the seconds in `Retry-After`."""
-        url, data = f"{self._url}/v1/score", aiohttp.BytesIOPayload(io.BytesIO(body))
-        async with (
-            self._free_requests,
-            self._session.post(url, data=data, headers=self._headers, allow_redirects=False) as response,
-        ):
-            content = await response.read()
-        answer = None
-        with contextlib.suppress(ValueError):  # A load balancer answers in HTML.
-            answer = json.loads(content)
-        wait = response.headers.get("Retry-After", "")
-        return response.status, answer if isinstance(answer, dict) else {}, int(wait) if wait.isdecimal() else 1
+    def _note_outage(self, call: _HttpCall) -> None:
+        """Log the start of an outage, so that a wrong address shows long before the patience ends."""
+        call.trouble = printable(self._server.last_error)
+        if not self._is_outage_logged:
+            self._is_outage_logged = True
+            log.warning("%s. Trying again for up to %g s", call.trouble, self._patience)
 
     async def _until_patience_ends(self, call: _HttpCall) -> None:
         """Return when the server has been silent or unhealthy for `patience` seconds.
@@ -178,12 +168,12 @@ class HttpLink:
         """
         while time.monotonic() - call.last_sign < self._patience:
             await asyncio.sleep(self._patience / 4)
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                async with asyncio.timeout(self._patience / 4), self._session.get(f"{self._url}/health") as response:
-                    if response.status < 500:
-                        call.last_sign = time.monotonic()
-                    else:
-                        call.trouble = f"/health answers {response.status}"
+            with contextlib.suppress(TimeoutError):
+                response = await self._transport.ask_once(self._server.url, _HEALTH, self._patience / 4)
+                if response and response.status < 500:
+                    call.last_sign = time.monotonic()
+                elif response:
+                    call.trouble = printable(f"{self._url}/health {self._transport.describe(response)}")
 
 
 def _split_into_requests(groups: list[_EncodedGroup]) -> Iterator[list[_EncodedGroup]]:
@@ -196,7 +186,3 @@ def _split_into_requests(groups: list[_EncodedGroup]) -> Iterator[list[_EncodedG
             request, samples, size = [], 0, 0
     if request:
         yield request
-
-
-def _error_in(answer: dict[str, Any]) -> str:
-    return printable(str(answer.get("error", "the answer is not from `rewardstream serve`")))

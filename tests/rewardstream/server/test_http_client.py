@@ -93,8 +93,8 @@ async def test_a_slow_reward_uses_up_no_patience_and_a_cancelled_call_hangs_up(s
         assert (await kept)[0].reward == 1
 
 
-@pytest.mark.parametrize(("listens", "cause"), [(False, "Cannot connect"), (True, "it is silent")])
-def test_a_server_that_is_down_or_hangs_fails_the_samples_after_the_patience(listens, cause):
+@pytest.mark.parametrize(("listens", "cause"), [(False, "cannot be reached"), (True, "is silent")])
+def test_a_server_that_is_down_or_hangs_fails_the_samples_after_the_patience(listens, cause, caplog):
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
         if listens:
@@ -103,3 +103,4 @@ def test_a_server_that_is_down_or_hangs_fails_the_samples_after_the_patience(lis
             scores = client.score([Sample(response="1")] * 3000)
     assert len(scores) == 3000 and {(score.status, score.reward) for score in scores} == {("failed", None)}
     assert "gave up after 0.4 s" in scores[-1].error and cause in scores[-1].error
+    assert [cause in message for message in caplog.messages] == [True] * (not listens)
