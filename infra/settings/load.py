@@ -57,8 +57,6 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
     try:
         return Config(LayeredSettings(), path)
-    except SettingsError as error:
-        raise InputError(f"a {ENV_PREFIX} variable is not valid JSON: {error}") from error
     except ValidationError as error:
         key, problem = _first_problem(error)
         place = agents_file if key[0] == "agents" and agents_file else _place_of(key, overrides, path, text)
@@ -180,11 +178,21 @@ def _holds_text(annotation: Any) -> bool:
 
 
 def _check_environment() -> None:
-    """Refuse a variable that names an unknown section. pydantic-settings only refuses unknown keys within a section."""
-    for variable in os.environ:
-        section, nested, _ = variable.removeprefix(ENV_PREFIX).lower().partition("__")
+    """Refuse a variable that names an unknown section, or that has plain text where a list or a mapping belongs.
+
+    pydantic-settings only refuses unknown keys within a section, and does not say which variable it cannot parse.
+    """
+    for variable in (name for name in os.environ if name.upper().startswith(ENV_PREFIX)):
+        section, nested, _ = variable.lower().removeprefix(ENV_PREFIX.lower()).partition("__")
         if variable.startswith(ENV_PREFIX) and nested and section not in Settings.model_fields:
             raise InputError(f"variable {variable}: {_explain([section], 'extra_forbidden', '')}")
+        source = EnvSettingsSource(Settings, case_sensitive=False)
+        source.env_vars = {name: value for name, value in source.env_vars.items() if name == variable.lower()}
+        try:
+            source()
+        except SettingsError:
+            advice = f"Write it as JSON, or give each key a variable of its own, as in {variable}__NAME"
+            raise InputError(f"variable {variable}: this setting has several values. {advice}") from None
 
 
 def _place_of(key: list[str], overrides: Sequence[str], path: Path, text: str) -> str:

@@ -33,8 +33,11 @@ def read_file(
         ".csv": lambda path: read_delimited(path, _lines(path, at), columns, source_column),
         ".tsv": lambda path: read_delimited(path, _lines(path, at), columns, source_column),
     }
+    if not path.exists():
+        raise InputError(f"there is no file {path}")
     if not path.is_file():
-        raise InputError(f"{path} is a folder: name its files" if path.is_dir() else f"there is no file {path}")
+        problem = "is a folder: name its files" if path.is_dir() else "is a pipe or a device: save its rows to a file"
+        raise InputError(f"{path} {problem}")
     if path.suffix.lower() not in readers:
         raise InputError(f"{path}: cannot tell the format. The name must end in one of {', '.join(readers)}")
     try:

@@ -20,6 +20,12 @@ class TeamTokens:
         self._teams = {_digest(token): team for team, token in settings.team_tokens}
         self.teams = list(settings.tokens) or [LOCAL_TEAM]
 
+    def describe(self) -> str:
+        """Say who may score. A team whose variable is empty or misspelt is missing from this line."""
+        if not self._teams:
+            return "No tokens are set, so any program on this machine may score."
+        return f"Teams with a token: {', '.join(sorted(self.teams))}."
+
     def team_of(self, request: web.Request) -> str:
         """Return the caller's team, or raise RefusedRequest."""
         if not self._teams:

@@ -66,10 +66,13 @@ async def _serve_teams(config: Config, broker: Broker, listener: socket.socket, 
             submitters[team] = Submitter(own_broker, patience_for(config, config.settings.serve.patience), team)
             stack.push_async_callback(submitters[team].close)
         application = ScoringApi(config, broker, tokens, submitters).application()
-        await race(_serve_http(application, listener, stop), *(each.serve() for each in submitters.values()))
+        serving = _serve_http(application, listener, tokens, stop)
+        await race(serving, *(each.serve() for each in submitters.values()))
 
 
-async def _serve_http(application: web.Application, listener: socket.socket, stop: asyncio.Event) -> None:
+async def _serve_http(
+    application: web.Application, listener: socket.socket, tokens: TeamTokens, stop: asyncio.Event
+) -> None:
     """Serve until `stop` is set. Then take no new request, and give the open requests time to finish."""
     log.addFilter(_is_not_about_malformed_http)
     # aiohttp waits for its time-out twice before it cancels a handler.
@@ -81,6 +84,7 @@ async def _serve_http(application: web.Application, listener: socket.socket, sto
     tune_for_many_messages()
     host, port = listener.getsockname()[:2]
     show(f"Scoring at http://{f'[{host}]' if ':' in host else host}:{port}/v1/score")
+    show(tokens.describe())
     await stop.wait()
     await runner.cleanup()
 

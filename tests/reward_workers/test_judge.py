@@ -155,16 +155,27 @@ def test_a_wrong_key_or_model_stops_the_work_and_the_key_is_not_shown(status, mo
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_two_workers_stay_under_their_limits_together_and_none_fails_for_waiting():
+def test_the_workers_of_two_runs_keep_to_one_limit_and_share_it_evenly(commands, redis_server, run_name, tmp_path):
+    """The run `large` has two workers, and `small` has one. No sample fails for the time that it has waited."""
+
     def slow_at_first(text, number):
         time.sleep(0.7 if number < 12 else 0)
         return says(text)
 
-    with Endpoint(slow_at_first) as server:
+    def score_on(run):
+        with Client.connect(redis_server.url, f"{run_name}-{run}") as client:
+            return client.score([Sample(response=json.dumps({"score": 1, "run": run}))] * 40)
+
+    with Endpoint(slow_at_first) as server, ThreadPoolExecutor() as threads:
         rewards = judge(server, timeout=2, limits={"requests_per_minute": 600, "concurrency": 4})
-        rewards["j"]["concurrency"] = 25  # so that each of the workers gets some
-        scores = scores_of(rewards, ['{"score": 1}'] * 100, workers=2)
-    assert [score.reward for score in scores] == [1] * 100
+        rewards["j"]["concurrency"] = 10  # so that each of the workers gets some
+        config = write_code(tmp_path / "c.yaml", json.dumps({"redis": {"url": redis_server.url}, "rewards": rewards}))
+        runs = ["large", "large", "small"]
+        workers = [commands.start("reward-worker", config, f"run={run_name}-{run}") for run in runs]
+        wait_for(lambda: all("scoring with" in worker.log.read_text() for worker in workers))
+        scores = [score for scores in threads.map(score_on, set(runs)) for score in scores]
+    assert [score.reward for score in scores] == [1] * 80
+    assert 20 <= sum("small" in request["messages"][-1]["content"] for request in server.requests[:50]) <= 30
     assert server.most_in_flight == 4
     ten, thirty = (sorted(b - a for a, b in zip(server.times, server.times[n:], strict=False)) for n in (10, 30))
     assert ten[3] >= 1 and thirty[0] >= 3, "a busy machine may make the mock record a few requests late"

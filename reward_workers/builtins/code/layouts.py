@@ -86,8 +86,10 @@ def _cases(inputs: list[Any], outputs: list[Any], function: Any) -> Cases:
         raise ValueError("the tests have no inputs, so they check nothing")
     if not function:
         return Cases([_as_text(each) for each in inputs], [_as_text(each) for each in outputs])
+    if not isinstance(function, str):
+        raise ValueError(f"the function's name must be text, not {function!r:.60}")
     if all(isinstance(each, list) for each in inputs):
-        return Cases(inputs, outputs, str(function))
+        return Cases(inputs, outputs, function)
     try:  # LiveCodeBench writes each argument as a line of JSON.
         arguments = [[_parse_json(line) for line in each.split("\n") if line.strip()] for each in inputs]
         return Cases(arguments, [_parse_json(each) if isinstance(each, str) else each for each in outputs], function)

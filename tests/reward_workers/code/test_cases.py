@@ -124,6 +124,7 @@ def test_the_tolerance_can_be_set(code):
         ({"inputs": [], "outputs": []}, "check nothing"),
         ({"inputs": ["1"], "outputs": []}, "1 inputs, but 0 outputs"),
         ({"fn_name": "f", "inputs": [1], "outputs": [1]}, "list of arguments"),
+        ({"fn_name": 3, "inputs": [[1]], "outputs": [1]}, "name must be text"),
         ('{"inputs": ["1"], "outp', "not valid JSON"),
     ],
 )

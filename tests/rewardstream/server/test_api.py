@@ -1,7 +1,9 @@
 """The HTTP API, on one server with workers of its own."""
 
 import gzip
+import itertools
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -9,7 +11,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.files import parse_jsonl, write_jsonl
+from tests.support.files import parse_jsonl, write_code, write_jsonl
 from tests.support.parts import program
 from tests.support.processes import Commands, wait_for
 from tests.support.serving import ScoringServer, answer_on, write_config
@@ -191,6 +193,7 @@ def test_each_token_counts_for_its_team(server):
     for token in ("", "red", TOKENS["red"][:-1], TOKENS["blue"], "é"):
         answer = server.ask({"samples": []}, token=token)
         assert (answer.status, answer.headers["WWW-Authenticate"]) == (401, "Bearer")
+    assert "Teams with a token: blue, red." in server.log
     assert server.ask(path="/health", token="").json == {"status": "ok", "workers": {"default": 1, "groups": 1}}
 
 
@@ -208,16 +211,46 @@ def test_no_token_reaches_the_log_the_metrics_or_a_reward(server):
     assert token not in str([*texts, *((child.cmdline(), child.environ()) for child in children)])
 
 
+HOOKS = """
+    import itertools, json, schemathesis
+
+    tokens = itertools.cycle(TOKENS)
+
+    @schemathesis.auth(refresh_interval=None)
+    class TeamsTakeTurns:
+        def get(self, case, context):
+            return next(tokens)
+
+        def set(self, case, token, context):
+            case.headers["Authorization"] = f"Bearer {token}"
+
+    @schemathesis.check
+    def each_row_gets_the_chosen_rewards(context, response, case):
+        if case.path == "/v1/score" and response.status_code == 200:
+            asked, scores = json.loads(response.request.body), response.json()["scores"]
+            chosen = set(asked.get("rewards") or NAMES)
+            assert [set(score["rewards"]) for score in scores] == [chosen] * len(asked["samples"])
+            with open("choices", "a") as file:
+                file.write(f"{sorted(chosen)}\\n" * bool(scores))
+"""
+
+
 @pytest.mark.slow
-def test_generated_requests_get_the_answers_that_the_description_promises(commands, tmp_path):
-    rewards = {"size": "rewards.py:size", "exact": "exact", "rank": {"use": "rewards.py:rank", "scope": "group"}}
-    config = write_config(tmp_path, rewards=rewards, scoring={"workers": 1}, serve={"tokens": {"red": TOKENS["red"]}})
-    server = ScoringServer(commands, config)
+def test_generated_requests_of_two_teams_get_the_answers_that_the_description_promises(commands, tmp_path):
+    rank = {"use": "rewards.py:rank", "scope": "group", "pool": "groups"}
+    rewards = {"size": "rewards.py:size", "exact": "exact", "rank": rank}
+    scoring = {"workers": 1, "pools": {"groups": {"workers": 1}}}
+    serve = {"tokens": TOKENS, "max_samples": MAX_SAMPLES}
+    server = ScoringServer(commands, write_config(tmp_path, rewards=rewards, scoring=scoring, serve=serve))
+    tokens = ",".join(TOKENS.values()).split(",")
+    hooks = write_code(tmp_path / "hooks.py", HOOKS.replace("TOKENS", str(tokens)).replace("NAMES", str([*rewards])))
     options = ["--checks", "all", "--seed", "1", "--max-examples", "60", "--generation-database", "none"]
     options += ["--phases", "examples,coverage,fuzzing", "--suppress-health-check", "all", "--request-timeout", "60"]
-    options += ["--header", f"Authorization: Bearer {TOKENS['red']}"]
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", *options]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    variables = os.environ | {"SCHEMATHESIS_HOOKS": hooks.stem}
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert min(server.metric("requests_total", team="red", code=code) for code in ("200", "400")) > 20
+    for team, code in [*itertools.product(TOKENS, ["200", "400"]), ("", "401")]:
+        assert server.metric("requests_total", team=team, code=code) > 5
+    assert len(set((tmp_path / "choices").read_text().splitlines())) >= 4
     assert "Traceback" not in server.log

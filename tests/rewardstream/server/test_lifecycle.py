@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import subprocess
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from infra.tasks import StopSignal
 from rewardstream import Client, Sample
 from rewardstream.server.command import serve_scoring
 from tests.support.processes import have_ended, wait_for
-from tests.support.serving import ScoringServer, answer_on, write_config
+from tests.support.serving import ScoringServer, answer_on, documented, write_config
 
 TOKEN = "red-7c1f09a2b6d4e8f3"
 GATED = {"use": "rewards.py:gated", "concurrency": 1}
@@ -58,6 +59,14 @@ def test_a_mistake_in_the_tokens_is_named_without_the_token(tmp_path, tokens, pr
     with pytest.raises(InputError, match=f"c.yaml, line .*{problem}") as raised:
         load_config(tmp_path / "c.yaml")
     assert "secret" not in str(raised.value).replace(str(tmp_path), "")
+
+
+def test_a_token_without_a_team_is_named_by_its_variable(tmp_path, monkeypatch):
+    (tmp_path / "c.yaml").write_text("")
+    monkeypatch.setenv("REWARDSTREAM_SERVE__TOKENS", "secret")
+    with pytest.raises(InputError, match=r"^variable REWARDSTREAM_SERVE__TOKENS: .*SERVE__TOKENS__NAME$") as raised:
+        load_config(tmp_path / "c.yaml")
+    assert "secret" not in str(raised.value)
 
 
 @pytest.mark.parametrize("token", ["0012", "12e45", "1.50", "a+b/c=="])
@@ -146,3 +155,32 @@ async def test_a_call_outlives_its_server_and_an_upgrade_of_the_workers(commands
     with Client.connect(server.url) as client:
         scores, _ = await asyncio.gather(client.ascore(samples), asyncio.to_thread(replace_everything))
     assert [score.reward for score in scores] == list(range(1, 21))
+
+
+@pytest.mark.slow
+def test_after_a_switch_to_a_new_run_name_each_request_is_scored_by_one_version(
+    commands, redis_server, run_name, tmp_path
+):
+    """This follows the guide to a shared service. The new version has another reward, in a pool of another name."""
+    redis, gate, new_name = {"url": redis_server.url}, tmp_path / "gate", f"run={run_name}-2"
+    config = write_config(tmp_path, run=run_name, redis=redis, rewards={"gated": GATED})
+    [old_worker], old_server = start_workers(commands, config, "default"), ScoringServer(commands, config)
+    open_request = old_server.send({"samples": [{"response": "abc", "gate": str(gate)}] * 5})
+    wait_for(gate.exists)
+
+    write_config(tmp_path, run=run_name, redis=redis, rewards={"size": {"use": "rewards.py:size", "pool": "new"}})
+    commands.start("reward-worker", config, "--pool", "new", new_name)
+    new_server = ScoringServer(commands, config, new_name)
+    old_server.process.terminate()
+    assert new_server.scores([{"response": "abc"}])[0]["rewards"] == {"size": 3}
+    (tmp_path / "gate.open").touch()
+    assert [score["rewards"] for score in answer_on(open_request).json["scores"]] == [{"gated": 1}] * 5
+    assert old_server.process.wait(60) == 0
+    old_worker.terminate()
+    assert old_worker.wait(60) == 0
+
+    clean_up = documented("sh", "--scan", "shared-service.md").replace("{shared}", f"{{{run_name}}}")
+    assert redis_server.client.keys(f"rs:{{{run_name}}}:*")
+    subprocess.run(clean_up.replace('-u "$REWARDSTREAM_REDIS__URL"', f"-s {redis_server.socket}"), shell=True, check=True)
+    assert not redis_server.client.keys(f"rs:{{{run_name}}}:*")
+    assert new_server.ask(path="/health").json["workers"] == {"new": 1}
