@@ -33,6 +33,7 @@ from reward_workers.withdrawal import keep_withdrawing
 
 _MAX_WAITING_GROUPS = 4096
 _SHORT_QUEUE = 64
+_MAX_EXTRA_ROOM = 256
 
 
 class RewardWorker:
@@ -56,6 +57,8 @@ class RewardWorker:
         self._trajectories = FairConsumer(broker, broker.keys.trajectories, pool_group(pool))
         self._groups = FairConsumer(broker, broker.keys.groups(pool.name), pool_group(pool))
         self._last_group_size = 1
+        self._last_passed_over = 0
+        """How many trajectories of the last read wanted none of this pool's rewards."""
 
     async def start(self) -> None:
         """Load the rewards, and announce the pool's fingerprint. Raises InputError if a reward cannot be loaded."""
@@ -92,9 +95,10 @@ class RewardWorker:
 
     async def _handle_trajectories(self, entries: list[tuple[Entry, list[Trajectory]]]) -> None:
         """Score each trajectory, or hand it over to be gathered if a reward needs its whole group."""
-        singles = []
+        singles, self._last_passed_over = [], 0
         for entry, [trajectory] in entries:
             if not self._scorer.choice.owes_score(trajectory.meta):
+                self._last_passed_over += 1
                 self._trajectories.finish(entry.id)
             elif self._scorer.needs_group(trajectory.meta):
                 self._trajectories.finish(entry.id, [self._member_output(trajectory)])
@@ -174,7 +178,13 @@ class RewardWorker:
         return OutputEntry(stream, encode(score), part)
 
     def _room_for_trajectories(self, held: int) -> int:
-        return self._scorer.capacity - held
+        """Return how many more trajectories to read.
+
+        A slow pool has little room, and would fall behind if it passed over other pools' samples one at a time. So each
+        read that finds such samples makes the next read larger.
+        """
+        room = self._scorer.capacity - held
+        return room + min(2 * self._last_passed_over, _MAX_EXTRA_ROOM) if room > 0 else room
 
     def _room_for_groups(self, held: int) -> int:
         """Return how many more groups to read. Until the size of a group is known, read one at a time."""

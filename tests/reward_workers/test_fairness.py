@@ -82,6 +82,22 @@ async def test_each_of_several_pools_is_fair(shared):
         assert pool.calls()["flood"] < 150
 
 
+async def test_a_slow_pool_passes_over_the_samples_of_other_pools_in_large_reads(shared, monkeypatch):
+    reads, handle = [], worker.RewardWorker._handle_trajectories
+
+    async def note_and_handle(self, entries):
+        reads.append(self._pool.name)
+        await handle(self, entries)
+
+    monkeypatch.setattr(worker.RewardWorker, "_handle_trajectories", note_and_handle)
+    async with shared as pool:
+        await pool.start_workers(pool.reward("waits", concurrency=1), pool.reward("waits", pool="quick"))
+        scores = pool.client().score(enumerate(samples("a", 500)), chosen=("r1",))
+        assert [score.rewards async for _, score in scores] == [{"r1": 1}] * 500
+        await pool.until_drained()
+    assert reads.count("default") < 20
+
+
 async def test_a_flood_of_groups_is_held_back_alone(shared, monkeypatch):
     monkeypatch.setattr(worker, "_MAX_WAITING_GROUPS", 20)
     monkeypatch.setattr(worker, "_SHORT_QUEUE", 4)
