@@ -181,6 +181,8 @@ def test_after_a_switch_to_a_new_run_name_each_request_is_scored_by_one_version(
 
     clean_up = documented("sh", "--scan", "shared-service.md").replace("{shared}", f"{{{run_name}}}")
     assert redis_server.client.keys(f"rs:{{{run_name}}}:*")
-    subprocess.run(clean_up.replace('-u "$REWARDSTREAM_REDIS__URL"', f"-s {redis_server.socket}"), shell=True, check=True)
+    subprocess.run(
+        clean_up.replace('-u "$REWARDSTREAM_REDIS__URL"', f"-s {redis_server.socket}"), shell=True, check=True
+    )
     assert not redis_server.client.keys(f"rs:{{{run_name}}}:*")
     assert new_server.ask(path="/health").json["workers"] == {"new": 1}
