@@ -11,10 +11,12 @@ import torch
 from safetensors.torch import load_file
 
 from infra.errors import RunError
+from infra.output import OutputFolder
 from tests.support.files import eval_lines, step_lines
 from tests.support.processes import eventually
 from tests.support.run import InProcessRun
 from tests.support.training import Training, sampled, sampler_model
+from trainer.checkpoints.folders import CheckpointFolders
 from trainer.engine import checkpoint
 from trainer.engine.weights import writer
 
@@ -81,6 +83,14 @@ def test_a_server_of_another_user_can_read_a_publication(tiny_model, tmp_path):
         "model.safetensors": 0o640,
         "probe.json": 0o640,
     }
+
+
+def test_a_checkpoint_that_a_kill_has_cut_off_frees_its_space_before_the_next_is_written(tmp_path):
+    """Steps go on during a checkpoint, so the next trainer's first one may be of a later step."""
+    killed, successor = (CheckpointFolders(OutputFolder(tmp_path), 2, lambda: None) for _ in range(2))
+    (killed.begin(20) / "model-0.safetensors").touch()
+    draft = successor.begin(23)
+    assert list((tmp_path / "checkpoints").iterdir()) == [draft]
 
 
 async def test_steps_go_on_during_a_checkpoint_and_the_journal_stays_until_it_is_whole(run, slow_disk, tmp_path):

@@ -42,7 +42,9 @@ class CheckpointFolders:
         self.newest = _read_info(self.newest_folder) if self.newest_folder else CheckpointInfo()
 
     def begin(self, step: int) -> Path:
-        """Returns an empty, hidden folder for a checkpoint's tensors."""
+        """Returns an empty, hidden folder for a checkpoint's tensors. What a killed trainer has left is removed."""
+        self._fence()
+        self._remove_drafts()
         (draft := start_draft(self._root / f"{step:06d}")).mkdir()
         return draft
 
@@ -62,6 +64,9 @@ class CheckpointFolders:
         """An old folder is renamed before it is deleted, so that a half-deleted one is never taken for a checkpoint."""
         for _, path in sorted(paths_by_step(self._root))[: -self._keep]:
             path.rename(start_draft(path))
+        self._remove_drafts()
+
+    def _remove_drafts(self) -> None:
         for leftover in self._root.glob(".*.draft"):
             remove(leftover)
 

@@ -46,7 +46,7 @@ class Reporter:
 
     async def write_metrics(self, metrics: Metrics) -> None:
         self._fence()
-        self._metrics_file.append(metrics)
+        await run_blocking(self._metrics_file.append, metrics)  # A disk that is writing a checkpoint syncs slowly.
         log.info("%s", describe(metrics))
         await run_blocking(self._trackers.write, metrics)
 
