@@ -1,7 +1,7 @@
 """The order of the training prompts.
 
-The row of prompt n depends only on the sources' sizes and shares, the seed and n. So a run's position in its data is
-one integer. A resumed run relies on every detail of this order, so no release may change it.
+The row of prompt n depends only on the sources' sizes and shares, the seed and n. So a run's position in its data needs
+only prompts' numbers. A resumed run relies on every detail of this order, so no release may change it.
 """
 
 import math

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from agent_workers.backends import vllm_control
 from agent_workers.backends.vllm_control import COMPLETIONS, LOAD_SECONDS, ReplicaUnavailable, VllmControl
 from agent_workers.generation import BackendContext
+from infra.addresses import is_loopback
 from infra.coordination.device_sharing import GENERATE, device_owner
 from infra.coordination.lock import locked
 from infra.errors import RunError
@@ -246,7 +247,7 @@ def _replica_name(url: str, config: Config) -> str:
 
     With `trainer.weights_url`, each machine usually has a replica of its own, under the same URL on loopback.
     """
-    is_local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
+    is_local = is_loopback(urlsplit(url).hostname or "")
     return f"{url} on {socket.gethostname()}" if is_local and config.trainer.weights_url else url
 
 

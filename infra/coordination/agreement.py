@@ -22,7 +22,7 @@ async def publish_settings(broker: Broker, config: Config, data: str = "") -> No
 async def check_data(broker: Broker, digest: str) -> None:
     """Store the digest of the producer's prompts. Raises InputError if the run has been trained on other prompts.
 
-    A run's position in its data is a number, which would point to other rows in other data.
+    A run's position in its data consists of prompts' numbers, which would point to other rows in other data.
     """
     if await broker.call("HGET", broker.keys.state, "trained_data") not in (None, b"", digest.encode()):
         raise InputError(

@@ -28,7 +28,7 @@ def index_of(source: Source, columns: Columns, on_progress: OnProgress, *, needs
     name = cache.digest(source.location, source.data_source, own_columns, needs_ground_truth)
     state, is_large = version_of(source)
     version = f"{name}-{cache.digest(state, cache.code_version())}"
-    title = f"reading {source.file.name if source.file else source.location}"
+    title = f"reading {source.short_location}"
 
     def write(database: sqlite3.Connection, folder: Path | str) -> None:
         position = ReadPosition()

@@ -25,10 +25,8 @@ def within_limit(
     meter = PromptMeter(encoder, limit)
 
     def overlong_rows(each: SourceRows) -> list[int]:
-        found, title = (
-            [],
-            f"measuring the prompts of {each.source.file.name if each.source.file else each.source.location}",
-        )
+        title = f"measuring the prompts of {each.source.short_location}"
+        found: list[int] = []
         try:
             for done, latest in measure(meter, each.row_index, config.rollout, processes):
                 found += latest

@@ -130,7 +130,7 @@ def test_a_hermes_call_from_a_model_with_another_form_is_told_the_right_form():
         assert call.problem.endswith(form.example)
 
 
-class Counting:
+class CountingPattern:
     """A pattern that adds up how far its searches have gone."""
 
     def __init__(self, pattern, distances):
@@ -151,7 +151,7 @@ class Counting:
 @pytest.mark.parametrize("ending", ["", "</think>", "<think>"])
 def test_the_text_that_is_searched_and_parsed_grows_in_proportion_to_the_reply(monkeypatch, form, ending):
     distances, parse = [], chat_parsing.parse_response
-    counting = [Counting(pattern, distances) for pattern in calls._patterns(form)]
+    counting = [CountingPattern(pattern, distances) for pattern in calls._patterns(form)]
     monkeypatch.setattr(calls, "_patterns", lambda _: counting)
     monkeypatch.setattr(
         chat_parsing, "parse_response", lambda t, *a, **k: distances.append(len(t)) or parse(t, *a, **k)
@@ -164,7 +164,7 @@ def test_the_text_that_is_searched_and_parsed_grows_in_proportion_to_the_reply(m
 
 def test_reading_stops_at_the_limit(monkeypatch):
     distances = []
-    counting = [Counting(pattern, distances) for pattern in calls._patterns(HERMES)]
+    counting = [CountingPattern(pattern, distances) for pattern in calls._patterns(HERMES)]
     monkeypatch.setattr(calls, "_patterns", lambda _: counting)
     assert len(read_calls(OPEN * (2**24 // len(OPEN)), HERMES, limit=9)) == 9
     assert sum(distances) < 1000

@@ -44,7 +44,7 @@ THINKERS = {
 }
 
 
-class Place(BaseModel):
+class Spot(BaseModel):
     city: str
 
 
@@ -82,7 +82,7 @@ async def test_a_rendered_tool_conversation_replays_to_the_same_calls_and_tokens
         exact: bool,
         items: list[Any],
         level: Level,
-        place: Place,
+        place: Spot,
         share: float | None,
     ) -> str:
         """Do some work."""

@@ -26,7 +26,7 @@ from trainer.batches.groups import ScoredTrajectory
 from trainer.lease import TrainerLease
 
 
-class Run:
+class VllmRun:
     def __init__(self, redis, broker, lease, config):
         self.redis, self.broker, self.lease, self.config, self.prompts = redis, broker, lease, config, 0
 
@@ -62,7 +62,7 @@ def start(redis_server, run_name, tmp_path, tiny_model, monkeypatch):
         config = load_config(write_project(tmp_path, tiny_model, rollout=rollout, **sections), overrides)
         async with Broker(redis_server.url, run_name) as broker, TrainerLease(broker) as lease:
             await broker.create_groups(broker.keys.training_groups(config.pools))
-            run = Run(redis_server, broker, lease, config)
+            run = VllmRun(redis_server, broker, lease, config)
             run.workers = [asyncio.create_task(serve(config, broker, asyncio.Event())) for _ in range(workers)]
             try:
                 yield run

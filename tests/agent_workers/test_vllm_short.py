@@ -20,7 +20,7 @@ from infra.streams.broker import Broker
 from infra.tasks import race
 from rewardstream.launcher.model_servers import launch_policy, until_healthy
 from rewardstream.launcher.supervisor import Supervisor
-from tests.agent_workers.test_vllm_protocol import Run, batch_from
+from tests.agent_workers.test_vllm_protocol import VllmRun, batch_from
 from tests.support.agents import serve
 from tests.support.files import write_code, write_project
 from tests.support.models import VOCABULARY, make_tokenizer
@@ -71,7 +71,7 @@ def url(model, tmp_path_factory):
         loop.call_soon_threadsafe(loop.stop)
 
 
-class Training(Run):
+class VllmTraining(VllmRun):
     """The real trainer's model and a real agent worker, a step at a time."""
 
     async def publish(self, version):
@@ -100,7 +100,7 @@ def train(url, model, redis_server, run_name, tmp_path):
         config = load_config(write_project(tmp_path, model, rollout=rollout), overrides)
         async with Broker(redis_server.url, run_name) as broker, TrainerLease(broker) as lease:
             await broker.create_groups(broker.keys.training_groups(config.pools))
-            run = Training(redis_server, broker, lease, config)
+            run = VllmTraining(redis_server, broker, lease, config)
             run.state = TrainedModel(EngineSettings.of(config, None), Ranks())
             run.workers = [asyncio.create_task(serve(config, broker, asyncio.Event()))]
             try:

@@ -74,7 +74,7 @@ class ScriptedEndpoint:
 
 
 @dataclass
-class ServedPolicy:
+class ScriptedGateway:
     gateway: Gateway
     serving: asyncio.Task
     endpoint: ScriptedEndpoint
@@ -113,7 +113,7 @@ async def served(message=FULL_REPLY, **settings):
             anthropic.AsyncAnthropic(**options, http_client=anthropic.DefaultAsyncHttpxClient(**direct)) as second,
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
         ):
-            yield ServedPolicy(gateway, serving, endpoint, key, first, second, http)
+            yield ScriptedGateway(gateway, serving, endpoint, key, first, second, http)
     finally:
         serving.cancel()
         with contextlib.suppress(asyncio.CancelledError):

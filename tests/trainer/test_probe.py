@@ -25,7 +25,7 @@ def make_model(kind, seed=0, spread=0.2, layers=3):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-class Training:
+class ProbedTraining:
     def __init__(self, model, monkeypatch, tmp_path):
         self.server, self.learner, self.last = copy.deepcopy(model).to(torch.bfloat16), make_learner(model), None
         compute_in_bf16(monkeypatch)
@@ -73,7 +73,7 @@ def test_a_server_in_fp32_passes_when_publishing_in_bf16_has_rounded_the_steps_a
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 def test_a_healthy_server_passes_at_any_rate_and_one_that_skips_a_step_of_1e_6_is_caught(kind, monkeypatch, tmp_path):
-    training = Training(make_model(kind), monkeypatch, tmp_path)
+    training = ProbedTraining(make_model(kind), monkeypatch, tmp_path)
     for rate in (0, 1e-9, 1e-8, 1e-6, 1e-3):
         training.step(rate)
         assert training.publish() is None
@@ -83,7 +83,7 @@ def test_a_healthy_server_passes_at_any_rate_and_one_that_skips_a_step_of_1e_6_i
 
 
 def test_a_stale_server_whose_answers_never_repeat_is_caught_once_training_has_moved_on(monkeypatch, tmp_path):
-    training, problems = Training(make_model("llama"), monkeypatch, tmp_path), []
+    training, problems = ProbedTraining(make_model("llama"), monkeypatch, tmp_path), []
     for step in range(6):
         training.step(1e-3)
         problems.append(training.publish(reload=step < 2, remember=False))
@@ -92,7 +92,7 @@ def test_a_stale_server_whose_answers_never_repeat_is_caught_once_training_has_m
 
 
 def test_the_tolerance_grows_with_a_models_own_noise(monkeypatch, tmp_path):
-    training = Training(make_model("mixtral", spread=0.4, layers=6), monkeypatch, tmp_path)
+    training = ProbedTraining(make_model("mixtral", spread=0.4, layers=6), monkeypatch, tmp_path)
     assert training.publish() is None
     assert statistics.fmean(abs(a - b) for a, b in zip(training.served, training.probe.log_probs, strict=True)) > 0.5
     assert "Is it the same model?" in training.probe.model_copy(update={"noise": 0}).problem(training.served)
@@ -100,7 +100,7 @@ def test_the_tolerance_grows_with_a_models_own_noise(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 def test_another_model_is_caught(kind, monkeypatch, tmp_path):
-    training = Training(make_model(kind), monkeypatch, tmp_path)
+    training = ProbedTraining(make_model(kind), monkeypatch, tmp_path)
     training.server = make_model(kind, seed=1)
     assert "Is it the same model?" in training.publish(reload=False)
 

@@ -62,6 +62,11 @@ class Source(Section):
         """The file's path, or the data set with its subset and split, for messages."""
         return str(self.file or f"{self.hub} ({', '.join(filter(None, (self.name, self.split)))})")
 
+    @property
+    def short_location(self) -> str:
+        """The location without a file's folder, for a progress bar."""
+        return self.file.name if self.file else self.location
+
 
 def _as_source(value: Any) -> Any:
     if isinstance(value, dict) and ("file" in value) == ("hub" in value):
