@@ -9,17 +9,15 @@ is loaded once.
 import asyncio
 import json
 import logging
-import socket
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from agent_workers.backends import vllm_control
 from agent_workers.backends.vllm_control import COMPLETIONS, LOAD_SECONDS, ReplicaUnavailable, VllmControl
 from agent_workers.generation import BackendContext
-from infra.addresses import is_loopback
 from infra.coordination.device_sharing import GENERATE, device_owner
 from infra.coordination.lock import locked
+from infra.coordination.replica_name import replica_name
 from infra.errors import RunError
 from infra.messages.types import Progress
 from infra.models.pretrained import ADAPTER_CONFIG
@@ -28,7 +26,6 @@ from infra.serving.responses import HttpResponse
 from infra.serving.retries import ResponseKind, classify
 from infra.serving.transport import HttpRequest, Transport
 from infra.serving.waits import WaitTracker
-from infra.settings.config import Config
 from infra.settings.schema import RolloutSettings
 from infra.tasks import race
 from infra.weights.probe import Probe, ProbeReading
@@ -63,7 +60,7 @@ class PolicyReplica:
         self._waits = WaitTracker.for_outages(context.on_outage)
         self._control_transport = Transport(self._rollout.api_key_env, None, self._waits)
         self._control = VllmControl(replica, self._control_transport)
-        name = _replica_name(replica.url, context.config)
+        name = replica_name(replica.url, context.config)
         self._lock_key, self._reading_key = self._broker.keys.replica(name), self._broker.keys.reading(name)
 
         self._next_check: asyncio.Future[ServedPolicy | None] | None = None
@@ -240,15 +237,6 @@ class PolicyReplica:
             self._served = ServedPolicy(progress.policy_version, name, models.context)
             self._served_publication_id = progress.weights
         return self._served._replace(policy_version=progress.policy_version)
-
-
-def _replica_name(url: str, config: Config) -> str:
-    """Return the name by which all agent workers know a replica.
-
-    With `trainer.weights_url`, each machine usually has a replica of its own, under the same URL on loopback.
-    """
-    is_local = is_loopback(urlsplit(url).hostname or "")
-    return f"{url} on {socket.gethostname()}" if is_local and config.trainer.weights_url else url
 
 
 def _reshapes_the_distribution(rollout: RolloutSettings) -> bool:

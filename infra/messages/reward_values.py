@@ -10,6 +10,8 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True, init=False)
 class _Values:
+    """A list of numbers that a reward returns."""
+
     values: list[Any]
 
     def __init__(self, values: Iterable[Any]) -> None:

@@ -6,7 +6,9 @@ import signal
 
 from infra.coordination.device_sharing import GENERATE, holding_device
 from infra.coordination.lock import locked
+from infra.coordination.replica_name import replica_name
 from infra.serving.retries import ResponseKind, classify
+from infra.settings.config import Config
 from infra.streams.broker import Broker
 from rewardstream.launcher.supervisor import ChildProgram, Supervisor
 
@@ -47,8 +49,9 @@ class ColocatedRestart:
     A starting replica fills its GPU, so the guard holds the device until the replica is asleep again.
     """
 
-    def __init__(self, url: str, broker: Broker) -> None:
+    def __init__(self, url: str, config: Config, broker: Broker) -> None:
         self._url = url
+        self._lock_key = broker.keys.replica(replica_name(url, config))
         self._broker = broker
         self._restart_wanted = asyncio.Event()
         self._device_held = asyncio.Event()
@@ -68,7 +71,7 @@ class ColocatedRestart:
                 self._restart_wanted.clear()
                 self._device_held.clear()
                 # The agent workers may have released the device meanwhile. If they have not, they wake the replica.
-                async with locked(self._broker, self._broker.keys.replica(self._url)):
+                async with locked(self._broker, self._lock_key):
                     await _put_to_sleep(self._url)
 
 

@@ -158,7 +158,7 @@ def _start(plan: _ServerPlan, config: Config, supervisor: Supervisor, colocated:
         child = supervisor.start(f"model server of `{plan.key}`", command, environment, restart=True, quiet=True)
         supervisor.watch(keep_healthy(url, child, supervisor))
         if colocated:
-            restart = ColocatedRestart(url, colocated)
+            restart = ColocatedRestart(url, config, colocated)
             child.before_restart = restart.wait
             supervisor.watch(restart.serve())
     return urls

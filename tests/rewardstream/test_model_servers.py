@@ -9,6 +9,8 @@ from itertools import pairwise
 import pytest
 
 from infra.coordination.device_sharing import GENERATE, TRAIN, grant_device
+from infra.coordination.lock import locked
+from infra.coordination.replica_name import replica_name
 from infra.streams.broker import Broker
 from rewardstream.configs import config_of
 from rewardstream.launcher.handover import CommandConfig
@@ -135,15 +137,14 @@ async def test_in_colocate_mode_a_replica_restarts_only_while_generation_has_the
         note("start")
         http.server.HTTPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])), Handler).serve_forever()
     """
-    config = config_with(
-        tiny_model, {"command": [sys.executable, str(write_code(tmp_path / "serve.py", code))]}, scoring=COLOCATE
-    )
+    rollout = {"command": [sys.executable, str(write_code(tmp_path / "serve.py", code))]}
+    config = config_with(tiny_model, rollout, scoring=COLOCATE, trainer={"steps": 1, "weights_url": str(tmp_path)})
 
     def events():
         return (tmp_path / "events").read_text().split()
 
     async with Broker(redis_server.url, run_name) as broker, Supervisor(print) as supervisor:
-        await until_healthy(launch_policy(config, supervisor, {}, broker), supervisor)
+        await until_healthy(urls := launch_policy(config, supervisor, {}, broker), supervisor)
         await grant_device(broker, TRAIN)
         (tmp_path / "loading").touch()
         os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
@@ -153,6 +154,8 @@ async def test_in_colocate_mode_a_replica_restarts_only_while_generation_has_the
         await eventually(lambda: events() == ["start"] * 2)
         training = asyncio.create_task(grant_device(broker, TRAIN))
         assert not (await asyncio.wait([training], timeout=0.3))[0], "the trainer waits while the replica loads"
-        (tmp_path / "loading").unlink()
+        async with locked(broker, broker.keys.replica(replica_name(urls[0], config))):
+            (tmp_path / "loading").unlink()
+            assert not (await asyncio.wait([training], timeout=1))[0], "a replica that a worker updates stays awake"
         await training
         assert events() == ["start", "start", "/sleep?level=1"]

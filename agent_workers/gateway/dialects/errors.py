@@ -10,6 +10,8 @@ from agent_workers.gateway.types import ContextFull, GatewayError, Problem
 
 
 class _ErrorForm(NamedTuple):
+    """How each API reports one kind of problem."""
+
     status: int
     openai_code: str | None
     anthropic_type: str
