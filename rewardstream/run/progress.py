@@ -84,7 +84,8 @@ def print_answers(output: OutputFolder) -> None:
     evaluations = sorted(output.evaluations.glob("[0-9]*.jsonl"))
     if len(evaluations) < 2:
         return
-    for before, after in zip(_first_rows(evaluations[0]), _first_rows(evaluations[-1]), strict=False):
+    first, last = _first_rows(evaluations[0]), _first_rows(evaluations[-1])
+    for before, after in ((first[number], last[number]) for number in first if number in last):
         asked = [text_of(message) for message in as_chat(after["prompt"]) if message["role"] == "user"]
         print(f"\n{_shorten(asked[-1] if asked else '')}")
         for name, row in (("before", before), ("after", after)):
@@ -93,11 +94,11 @@ def print_answers(output: OutputFolder) -> None:
     print(flush=True)
 
 
-def _first_rows(path: Path) -> list[dict[str, Any]]:
-    """Return the first sample of each of an evaluation's first groups."""
+def _first_rows(path: Path) -> dict[str, dict[str, Any]]:
+    """Return a sample of each of an evaluation's first groups, by the prompt's number. Failed rollouts leave gaps."""
     with path.open(encoding="utf-8") as file:
-        groups = groupby(map(json.loads, file), lambda row: row["group"])
-        return [with_large_values(next(rows), path.parent) for _, rows in islice(groups, _ANSWERS_SHOWN)]
+        groups = groupby(map(json.loads, file), lambda row: row["group"].rpartition("-")[2])
+        return {number: with_large_values(next(rows), path.parent) for number, rows in islice(groups, _ANSWERS_SHOWN)}
 
 
 def _shorten(text: str) -> str:
