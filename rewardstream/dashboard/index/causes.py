@@ -9,8 +9,8 @@ _DETAIL = re.compile(
     r"|(?<![\w.])-?(?=[\w-]*\d)(?:0x)?[0-9a-f]+(?:[.:-][0-9a-f]+)*(?!\w)"  # A number, an address or a UUID.
 )
 _LIST_OF_DETAILS = re.compile(r"…(?:[,:] ?…)+")
-# These name what has failed, and how, so they are no details.
-_KEPT = re.compile(r"(^agent '[^']*'|\b(?:HTTP|status|answered) [1-5]\d\d\b)")
+# An agent's name, an HTTP status and the place in the user's code say what has failed, so they are no details.
+_KEPT = re.compile(r"(\bagent '[^']*'|\b(?:HTTP|status|answered) [1-5]\d\d\b|\([^()/]+\.py, line \d+\)$)")
 
 
 def cause_of(error: str) -> str:

@@ -150,7 +150,9 @@ def test_runs_of_a_sweep_get_names_of_their_own(tmp_path, monkeypatch):
             1,
         ),
         (["a: KeyError: 'x'", "b: KeyError: 'x'", "a: ValueError: 'x'", "a2: KeyError: 'x'"], 4),
-        (["agent 'one': timed out", "agent 'two': timed out", "judge: HTTP 400", "judge: HTTP 404"], 4),
+        ([f"no response to score: agent '{name}': timed out" for name in ("one", "two")], 2),
+        (["judge: HTTP 400", "judge: HTTP 404"], 2),
+        (["a: KeyError: 1 (a.py, line 3)", "a: KeyError: 2 (a.py, line 3)", "a: KeyError: 2 (a.py, line 9)"], 2),
         (["it exited:\nline 1\nOSError", "it exited:\nother line\nOSError", "it exited:\nline 1\nKeyError"], 2),
     ],
 )
