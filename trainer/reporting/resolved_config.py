@@ -45,13 +45,15 @@ def read_resolved_config(output: OutputFolder) -> dict[str, Any]:
 
 
 def dotted_settings(resolved: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the file's settings and versions by their dotted keys, such as `trainer.steps` and `versions.torch`."""
+    """Return the file's settings and versions by their dotted keys, such as `data.train.0.file`."""
     return _dotted({name: value for name, value in resolved.items() if name not in ("format", "changes")}, "")
 
 
 def _dotted(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in values.items():
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            value = {str(place): item for place, item in enumerate(value)}
         flat |= _dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
     return flat
 

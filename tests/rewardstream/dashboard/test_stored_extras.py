@@ -12,7 +12,7 @@ from rewardstream.dashboard.index.indexer import Indexer
 from rewardstream.dashboard.views.tokens import show_tokens
 from tests.support.files import write_project
 from tests.support.run_folders import RunWriter, scored
-from trainer.reporting.resolved_config import write_resolved_config
+from trainer.reporting.resolved_config import dotted_settings, write_resolved_config
 from trainer.reporting.token_archive import write_tokens
 
 
@@ -28,6 +28,7 @@ def test_the_resolved_config_has_the_defaults_and_no_secret(tmp_path):
     assert "hunter2" not in text and "localhost" not in text
     resolved = json.loads(text)
     assert (resolved["trainer"]["loss"], resolved["rollout"]["args"][-2:]) == ("clipped", ["--seed", "3"])
+    assert dotted_settings(resolved)["data.train.0.file"] == str(tmp_path / "train.jsonl")
 
 
 def test_a_character_of_several_tokens_is_shown_once_at_its_last_token(tmp_path):
