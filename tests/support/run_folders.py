@@ -130,12 +130,14 @@ def _extra_groups(step):
     call = f"<think>The tool knows.</think><tool_call>{json.dumps(arguments)}</tool_call>"
     with_tool = [question, *_chat(assistant=call, tool="42"), *_chat(assistant="The answer is 42.")]
     helper = _chat(user="Summarise the notes", assistant="A summary from the helper")
+    tree = {"messages": with_tool, "branches": [helper, with_tool], "reply_lengths": [5, 6, 4]}
+    evidence = {MARKUP: float("nan"), "judge": {"reasoning": 'It says "42".\nThat is right.'}}
+    examples = [*_chat(user="An example", assistant="Its answer"), *_chat(user="The task")]
+    tries = [*examples, *_chat(assistant="The same try", user="Again")]
     return [
         [
             scored("train-500", 0, 0.75, messages=with_tool, per_turn=[0.25, 0.5], reply_lengths=[6, 4]),
-            scored(
-                "train-500", 1, 0.5, messages=with_tool, branches=[helper, with_tool], evidence={MARKUP: float("nan")}
-            ),
+            scored("train-500", 1, 0.5, per_turn=[0.3, 0, 0.2], evidence=evidence, **tree),
             scored("train-500", 2, 0.25, response=f"{MARKUP} Größe \ud83d"),
             scored(
                 "train-500",
@@ -145,7 +147,11 @@ def _extra_groups(step):
                 error="agent 'mine': it exited with 1",
                 rollout_failed=True,
             ),
-        ]
+        ],
+        [
+            scored("train-501", n, 0, prompt=examples, messages=[*tries, *_chat(assistant=reply)])
+            for n, reply in enumerate(["So:\n```python\nif x:\n    y()\n```\nDone.", "No"])
+        ],
     ]
 
 

@@ -1,6 +1,7 @@
 """What a view reads: the index as it was at one moment, and the run's files that it points to."""
 
 import hashlib
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,6 +42,7 @@ class IndexSnapshot:
         sources = (source for segment in segments for source in segment.sources)
         self.batches = {source.name: source for source in sources if isinstance(source, StoredBatch)}
         self._remembered: dict[Callable[[IndexSnapshot], Any], Any] = {}
+        self._locks: dict[Callable[[IndexSnapshot], Any], threading.Lock] = {}
 
     def rows(self, sql: str, values: Mapping[str, Any] | None = None, *, batch: str | None = None) -> list[Any]:
         """Run a query. With a `batch`, the table `samples` may lack the other batches, and `$batch` is its name."""
@@ -65,7 +67,8 @@ class IndexSnapshot:
 
     def remembered(self, compute: Callable[["IndexSnapshot"], T]) -> T:
         """Return `compute(self)`, which is computed once for this snapshot."""
-        if compute not in self._remembered:
-            self._remembered[compute] = compute(self)
+        with self._locks.setdefault(compute, threading.Lock()):
+            if compute not in self._remembered:
+                self._remembered[compute] = compute(self)
         result: T = self._remembered[compute]
         return result

@@ -8,18 +8,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from infra.messages.sample import as_chat, text_of
 from rewardstream.dashboard.index.causes import cause_of
 from rewardstream.dashboard.stored.batches import StoredBatch
 from rewardstream.dashboard.stored.samples import StoredSample, StoredScore, read_batch
 from rewardstream.dashboard.stored.shadow import ShadowPart, read_shadow_part
-from rewardstream.dashboard.stored.texts import searched_texts
+from rewardstream.dashboard.stored.texts import question_of, searched_texts
 from trainer.algorithms.rounding import is_close
 
-FORMAT = 2
+FORMAT = 3
 """The version of the tables. An index of another version is built again."""
 
-_QUESTION_CHARACTERS = 200
 _ERROR_CHARACTERS = 1000
 
 _SCORE_COLUMNS = [
@@ -74,7 +72,7 @@ def sample_rows(batch: StoredBatch) -> Iterator[TableRow]:
         if rewards and not is_close(min(rewards), max(rewards)):
             differing.add(group)
         first = members[0][1][1]
-        row_columns = (_prompt_key(first), _question(first), first.data_source)
+        row_columns = (_prompt_key(first), question_of(first), first.data_source)
         for position, (place, sample) in members:
             version = sample.policy_version if batch.kind == "train" else None
             replies, context = searched_texts(sample)
@@ -118,10 +116,3 @@ def _prompt_key(sample: StoredSample) -> str | None:
         return None
     row = [sample.prompt, sample.ground_truth, sample.data_source, sample.extra]
     return hashlib.sha256(json.dumps(row).encode()).hexdigest()[:16]
-
-
-def _question(sample: StoredSample) -> str:
-    """Return the start of the user's last message in the prompt. Earlier messages are often the same in all rows."""
-    chat = as_chat(sample.prompt)
-    asking = [message for message in chat if message.get("role") == "user"] or chat
-    return text_of(asking[-1]).strip()[:_QUESTION_CHARACTERS] if asking else ""

@@ -6,6 +6,7 @@ import { current } from "./lib/address.js";
 import { Unreachable } from "./lib/api.js";
 import { html, update } from "./lib/dom.js";
 import { pollRuns, runs } from "./lib/runs.js";
+import { moveOnKey, revealChosen } from "./parts/choices.js";
 import { header, notices, title } from "./parts/header.js";
 import * as failures from "./views/failures.js";
 import * as groups from "./views/groups.js";
@@ -24,7 +25,7 @@ const main = document.querySelector("main");
 const scrolledTo = new Map();
 let outage = null,
   rendering = null,
-  shown = { hash: null, place: null, data: null };
+  shown = { hash: null, place: null, choice: null, data: null };
 
 const dataVersion = () => JSON.stringify(runs.map((run) => [run.index, run.stop, run.metrics?.file]));
 
@@ -54,7 +55,9 @@ async function showView() {
   if (nodes) update(main, html("div", { key: address.view, class: `${address.view}-view` }, nodes));
   const place = [address.view, address.page, address.id].join();
   if (place !== shown.place) scrollTo(0, scrolledTo.get(location.hash) ?? 0);
-  [shown, rendering, main.ariaBusy] = [{ hash: location.hash, place, data }, null, false];
+  const choice = [address.view, address.open, current().group].join();
+  if (choice !== shown.choice && (place === shown.place || !scrolledTo.has(location.hash))) revealChosen();
+  [shown, rendering, main.ariaBusy] = [{ hash: location.hash, place, choice, data }, null, false];
 }
 
 async function poll() {
@@ -72,6 +75,7 @@ async function poll() {
 
 history.scrollRestoration = "manual";
 addEventListener("scroll", () => location.hash === shown.hash && scrolledTo.set(shown.hash, scrollY));
+addEventListener("keydown", moveOnKey);
 addEventListener("hashchange", () => {
   showFrame();
   if (runs.length) showView();

@@ -1,10 +1,19 @@
-"""The text of a sample that a search looks at."""
+"""The text of a sample that a search looks at, and the question that stands for it in a list."""
 
 import json
 from typing import Any
 
-from infra.messages.sample import text_of
+from infra.messages.sample import as_chat, text_of
 from rewardstream.dashboard.stored.samples import StoredSample
+
+_QUESTION_CHARACTERS = 240
+
+
+def question_of(sample: StoredSample) -> str:
+    """Return the start of the user's last message in the prompt. Earlier messages are often the same in all rows."""
+    chat = as_chat(sample.prompt)
+    asking = [message for message in chat if message.get("role") == "user"] or chat
+    return text_of(asking[-1]).strip()[:_QUESTION_CHARACTERS] if asking else ""
 
 
 def searched_texts(sample: StoredSample) -> tuple[str, str]:

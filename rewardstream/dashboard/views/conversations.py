@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from infra.messages.sample import Chat, Sample, as_chat, is_prefilled, text_of
+from infra.messages.sample import Chat, Sample, as_chat, text_of
 from infra.messages.thoughts import split_thoughts
 from rewardstream.dashboard.index.snapshot import IndexSnapshot, NotFound, with_ids
 from rewardstream.dashboard.stored.samples import CONVERSATION_FIELDS, StoredSample
@@ -72,13 +72,15 @@ def _text_and_calls(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _conversations_of(stored: StoredSample) -> dict[str, Any]:
-    """Return the branches, and the values of the turns. A reply has its turn's number if that is certain."""
+    """Return the branches, and the values of the turns.
+
+    A message `is_reply` if it is the assistant's, and not wholly from the prompt. It has its `turn` if that is certain.
+    """
     sample = Sample(messages=stored.messages, branches=stored.branches) if stored.messages else None
     branches: list[Chat] = sample.branches if sample else []
-    shown = [[_message(each, stored.starts_in_thought and each is chat[-1]) for each in chat] for chat in branches]
-    prompt = as_chat(stored.prompt)
+    shown = [_messages(chat, as_chat(stored.prompt), stored.starts_in_thought) for chat in branches]
     if len(shown) == 1:
-        replies = [each for each in shown[0][len(prompt) - is_prefilled(prompt) :] if each["role"] == "assistant"]
+        replies = [each for each in shown[0] if each["is_reply"]]
         if len(replies) == len(stored.per_turn or stored.turn_rewards or ()):
             for turn, reply in enumerate(replies):
                 reply["turn"] = turn
@@ -90,6 +92,13 @@ def _conversations_of(stored: StoredSample) -> dict[str, Any]:
     }
 
 
-def _message(message: dict[str, Any], starts_in_thought: bool) -> dict[str, Any]:
-    name = {"name": str(message["name"])} if message.get("name") else {}
-    return {"role": str(message.get("role")), "parts": parts_of(message, starts_in_thought), **name}
+def _messages(chat: Chat, prompt: Chat, starts_in_thought: bool) -> list[dict[str, Any]]:
+    return [
+        {
+            "role": str(message.get("role")),
+            "name": str(message.get("name") or ""),
+            "parts": parts_of(message, starts_in_thought and place == len(chat) - 1),
+            "is_reply": message.get("role") == "assistant" and [message] != prompt[place : place + 1],
+        }
+        for place, message in enumerate(chat)
+    ]

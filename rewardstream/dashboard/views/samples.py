@@ -3,10 +3,9 @@
 import re
 from typing import Any
 
-from infra.messages.sample import text_of
 from rewardstream.dashboard.index.snapshot import IndexSnapshot, with_ids
 from rewardstream.dashboard.stored.samples import CONVERSATION_FIELDS, StoredSample
-from rewardstream.dashboard.stored.texts import searched_texts
+from rewardstream.dashboard.stored.texts import question_of, searched_texts
 from rewardstream.dashboard.views.conversations import parts_of
 from rewardstream.dashboard.views.filters import SampleFilter
 from rewardstream.dashboard.views.shadow import scales
@@ -69,7 +68,6 @@ def list_parted(index: IndexSnapshot, wanted: SampleFilter) -> list[dict[str, An
 
 def _summary(index: IndexSnapshot, row: dict[str, Any], wanted: SampleFilter) -> dict[str, Any]:
     sample = index.sample(row, CONVERSATION_FIELDS)
-    asking = [message for message in sample.messages if message.get("role") == "user"]
     return {
         **{name: row[name] for name in ("batch", "step", "shadow", "gap", "sorted_by")},
         **sample.model_dump(include={"id", "group", "data_source", "token_count", "stop_reason"}),
@@ -77,7 +75,9 @@ def _summary(index: IndexSnapshot, row: dict[str, Any], wanted: SampleFilter) ->
         "reward": sample.score.reward,
         "rewards": sample.score.rewards,
         "error": (sample.score.error or "")[:_EXCERPT],
-        "question": text_of(asking[0])[:_EXCERPT] if asking else "",
+        "question": question_of(sample),
+        "turns": len(sample.reply_lengths or ()),
+        "branches": len(sample.branches),
         "excerpt": _excerpt(sample, wanted),
     }
 

@@ -110,8 +110,41 @@ def test_a_conversation_shows_its_thoughts_calls_turns_and_branches(page, url):
         ["Summarise the notes", "A summary from the helper"]
     )
     expect(page.locator(".branch").last).to_contain_text("The answer is 42.")
+    expect(page.locator(".turns tr")).to_have_text(["turn123", "reward0.300.2", "tokens564"])
+    page.locator("summary", has_text="evidence").click()
+    assert page.locator("details dd dd").inner_text() == 'It says "42".\nThat is right.'
     page.goto(f"{url}#sample?id=train-9999.0")
     expect(page.get_by_role("alert")).to_have_text("The run has not stored the sample train-9999.0.")
+
+
+def test_a_group_shows_its_prompt_once_and_every_reply_with_its_sample(page, url):
+    page.goto(f"{url}#groups?batch=train-5&group=train-501")
+    expect(page.locator(".prompt .message p")).to_have_text(["An example", "Its answer", "The task"])
+    expect(page.locator(".sample").last.locator(".message p")).to_have_text(["The same try", "Again", "No"])
+    assert page.locator(".message code").text_content() == "```python\nif x:\n    y()\n```"
+    page.goto(f"{url}#samples?group=train-501")
+    expect(page.locator(".question")).to_have_text(["The task"] * 2)
+
+
+def test_j_and_k_move_through_a_list_and_the_chosen_entry_comes_into_view(page, url):
+    page.goto(f"{url}#samples?batch=train-6&open=train-6:train-1010.0")
+    expect(chosen := page.locator(".chosen .id")).to_be_in_viewport()
+    for key, sample in (("j", "train-1010.1"), ("j", "train-1011.0"), ("k", "train-1010.1")):
+        page.keyboard.press(key)
+        expect(chosen).to_have_text(sample)
+        expect(chosen).to_be_in_viewport()
+    page.get_by_role("searchbox").press_sequentially("jk")
+    expect(page.get_by_role("searchbox")).to_have_value("jk")
+    expect(page.get_by_role("searchbox")).to_be_focused()
+
+    page.goto(f"{url}#groups?batch=train-6&group=train-1090")
+    expect(page.locator("#group-list [aria-current]")).to_be_in_viewport()
+    page.goto(f"{url}#groups?batch=train-5&group=train-500")
+    page.locator(".error").scroll_into_view_if_needed()
+    expect(heading := page.locator("#group h2")).not_to_be_in_viewport()
+    page.keyboard.press("j")
+    expect(heading).to_have_text("train-501")
+    expect(heading).to_be_in_viewport(ratio=1)
 
 
 def test_a_search_shows_when_a_phrase_appears_and_filters_narrow_it(page, url):
@@ -125,7 +158,7 @@ def test_a_search_shows_when_a_phrase_appears_and_filters_narrow_it(page, url):
     expect(listed(page)).to_have_text(["train-85.1", "train-83.1"])
     page.locator(".excerpt").last.click()
     page.reload()
-    expect(page.locator(".opened .message p")).to_have_text(
+    expect(page.locator(".chosen .message p")).to_have_text(
         ["Write a function that sorts a list.", f"import sys {HACK}"]
     )
 

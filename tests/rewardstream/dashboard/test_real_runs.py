@@ -67,7 +67,7 @@ def test_the_page_follows_a_run_through_a_fatal_reward_a_resume_and_a_rewind(com
     (tmp_path / "bug").touch()
     with pytest.raises(RunError, match="ZeroDivisionError"):
         train("trainer.steps=4")
-    url = Dashboard(commands, "out").url
+    url = (dashboard := Dashboard(commands, "out")).url
     page.goto(url)
     expect(page.locator("#notices")).to_contain_text("An error has stopped the run: 16 of the 16 samples of step 3")
     expect(page.locator(".notice.good")).to_have_count(0)
@@ -107,7 +107,8 @@ def test_the_page_follows_a_run_through_a_fatal_reward_a_resume_and_a_rewind(com
     expect(page.locator("#total")).to_contain_text("64 samples")
     shutil.rmtree(tmp_path / "out/checkpoints/000004")
     train("trainer.steps=3")
-    expect(page.locator("#total")).to_contain_text("48 samples")
+    expect(page.locator("#total")).not_to_contain_text("64 samples")
+    wait_for(lambda: dashboard.get("page/samples")["count"] == 48)
     shadows = [(line["id"], line["step"]) for line in read_jsonl(tmp_path / "out/shadow.jsonl")]
     assert len(set(shadows)) == len(shadows) and max(step for _, step in shadows) <= 3
     assert SECRET not in (tmp_path / "out/config.resolved.json").read_text()
@@ -141,10 +142,8 @@ def test_a_run_on_two_ranks_is_followed_by_its_folder_beside_a_finished_one_and_
         ]
     )
     expect(chart(page, "reward/mean").locator(".legend button")).to_have_text(["out", "second"])
-    expect(chart(page, "eval/mean").locator(".legend button")).to_have_text(
-        ["out", "second", re.compile("^baselines/")]
-    )
-    page.locator("tr", has_text="baselines/").get_by_role("link").first.click()
+    expect(chart(page, "eval/mean").locator(".legend button")).to_have_text(["out", "second", re.compile("^baseline ")])
+    page.locator("tr", has_text="baseline ").get_by_role("link").first.click()
     expect(page.locator("#total")).to_contain_text("6 samples")
 
     page.locator(".sample-list .id").first.click()

@@ -5,6 +5,10 @@ export const HEADLINE = [
   ["Reward", /^reward\/(.*)$/],
   ["Evaluation", /^eval\/(?!failed$)([^/]*)$/],
 ];
+export const MEANS = [
+  ["Reward", /^reward\/(mean)$/],
+  ["Evaluation", /^eval\/(mean)$/],
+];
 export const USUAL = [
   ["Shadow rewards", /^shadow\/(.*)\/mean$/],
   ["Reward by data source", /^source\/(.*)\/reward\/mean$/],

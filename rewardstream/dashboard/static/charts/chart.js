@@ -81,6 +81,7 @@ export class Chart extends HTMLElement {
 
   async #draw() {
     const Plotly = this.#isVisible && (await loadPlotly());
+    await new Promise((resolve) => setTimeout(resolve)); // The browser can paint between one chart and the next.
     const { clientWidth: width, clientHeight: height } = this.#plot,
       version = [width, height, this.#wanted].join();
     if (!Plotly || !this.isConnected || !width || version === this.#drawn) return;

@@ -18,6 +18,11 @@ export function duration(seconds) {
 
 export const sentence = (text) => `${text.charAt(0).toUpperCase()}${text.slice(1)}${/[.?]$/.test(text) ? "" : "."}`;
 
-export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
-export const batchTitle = (name) => name.replace(/^train-/, "step ").replace(/^eval-/, "evaluation at step ");
+export const batchTitle = (name) =>
+  name
+    .replace(/^train-/, "step ")
+    .replace(/^eval-/, "evaluation at step ")
+    .replace(/^offline\/eval-0*(?=\d)/, "checkpoint ")
+    .replace(/^baselines\//, "baseline ");

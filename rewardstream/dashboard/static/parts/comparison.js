@@ -3,13 +3,12 @@ import { samplesBehind } from "../charts/catalogue.js";
 import { COLOURS } from "../charts/plotly.js";
 import { link } from "../lib/address.js";
 import { html } from "../lib/dom.js";
-import { batchTitle, number } from "../lib/format.js";
+import { asText, batchTitle, number } from "../lib/format.js";
 import { nameInAddress, runs } from "../lib/runs.js";
 
 const NAME_THE_RUN = ["run", "output"];
 
-export const settingText = (value) =>
-  value === undefined ? "–" : typeof value === "string" ? value : JSON.stringify(value);
+export const settingText = (value) => (value === undefined ? "–" : asText(value));
 
 export const table = (key, heading, columns, rows) =>
   html(

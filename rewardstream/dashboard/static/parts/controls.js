@@ -80,4 +80,7 @@ export function chartControls(address) {
   );
 }
 
+export const keysHint = (noun) =>
+  html("small", { class: "hint keys" }, html("kbd", {}, "J"), ` next ${noun} `, html("kbd", {}, "K"), " previous");
+
 export const empty = (text) => html("p", { class: "empty" }, text);

@@ -2,7 +2,7 @@
 import { link } from "../lib/address.js";
 import { html } from "../lib/dom.js";
 import { counted, number } from "../lib/format.js";
-import { folded, marked } from "./text.js";
+import { folded, marked, titled } from "./text.js";
 
 export const chip = (name, value, attributes = {}) =>
   html(
@@ -47,7 +47,7 @@ export function errors(sample, { search, unfold } = {}) {
       "div",
       { class: "error" },
       html("p", { class: "warning" }, marked(text, search)),
-      folded("traceback", traceback, { shortest: unfold ? Infinity : 0 }),
+      traceback && folded("traceback", traceback, { shortest: unfold ? Infinity : 0 }),
     );
   return [
     error(sample.score.error, sample.traceback),
@@ -59,46 +59,12 @@ export function errors(sample, { search, unfold } = {}) {
 }
 
 export const rowValues = (sample, search) => [
-  folded("ground truth", sample.ground_truth, { search, shortest: 300 }),
-  folded("other columns", sample.extra, { search }),
+  titled("ground truth", sample.ground_truth, { search, shortest: 300 }),
+  titled("other columns", sample.extra, { search }),
 ];
 
 export const notes = (sample, search) => [
-  folded("evidence", sample.evidence, { search }),
-  folded("metrics", sample.score.metrics, { search }),
-  Object.values(sample.shadows).map(({ pool, metrics }) => folded(`metrics of the shadow pool ${pool}`, metrics)),
+  titled("evidence", sample.evidence, { search }),
+  titled("metrics", sample.score.metrics, { search }),
+  Object.values(sample.shadows).map(({ pool, metrics }) => titled(`metrics of the shadow pool ${pool}`, metrics)),
 ];
-
-// The turns are in the order of time, across branches.
-export function turnTable({ per_turn: weighted, turn_rewards: given, reply_lengths: lengths }) {
-  const rows = [
-    ["reward", weighted],
-    ["from the environment", given],
-    ["tokens", lengths],
-  ].filter(([, values]) => values);
-  return (
-    (weighted || given) &&
-    html(
-      "div",
-      { class: "scrolls" },
-      html(
-        "table",
-        { class: "turns" },
-        html(
-          "tr",
-          {},
-          html("th", {}, "turn"),
-          rows[0][1].map((_, turn) => html("th", {}, turn + 1)),
-        ),
-        rows.map(([name, values]) =>
-          html(
-            "tr",
-            {},
-            html("th", {}, name),
-            values.map((value) => html("td", {}, number(value))),
-          ),
-        ),
-      ),
-    )
-  );
-}

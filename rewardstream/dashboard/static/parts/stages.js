@@ -1,7 +1,8 @@
 // A run's verdict, and the stages of its pipeline.
+import { link } from "../lib/address.js";
 import { html } from "../lib/dom.js";
 import { counted, duration, number, sentence } from "../lib/format.js";
-import { runs } from "../lib/runs.js";
+import { nameInAddress, runs } from "../lib/runs.js";
 import { stepOf } from "./header.js";
 
 const STEPS_FOR_THE_PACE = 10;
@@ -30,7 +31,7 @@ export function stages(run, metrics) {
       html(
         "div",
         { class: "pipeline" },
-        shown.map((stage) => card(stage, status.bottleneck, most)),
+        shown.map((stage) => card(run, stage, most)),
       ),
   );
 }
@@ -41,7 +42,8 @@ function outlook(run, metrics) {
   return left > 0 && ["train", "eval"].includes(run.status.phase) && `${duration(left)} left`;
 }
 
-function card(stage, bottleneck, most) {
+function card(run, stage, most) {
+  const { bottleneck } = run.status;
   const isSlow = bottleneck?.stage === stage.name && (bottleneck.pool ?? "") === stage.pool;
   const ranks = stage.workers[0]?.ranks;
   const facts = {
@@ -49,7 +51,11 @@ function card(stage, bottleneck, most) {
     capacity: number(stage.capacity),
     latency: duration(stage.latency_seconds),
     oldest: duration(stage.oldest_seconds),
-    failed: number(stage.failed),
+    failed: html(
+      "a",
+      { href: stage.failed > 0 && link("failures", { run: nameInAddress(run) }) },
+      number(stage.failed),
+    ),
   };
   return html(
     "article",

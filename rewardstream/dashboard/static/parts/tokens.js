@@ -1,18 +1,22 @@
 // A sample's sampled tokens, each shaded by its value or by its log-probability.
 import { html } from "../lib/dom.js";
 import { number } from "../lib/format.js";
+import { turnChip, turnValuesOf } from "./turns.js";
 
 const SHADES = 5,
   DARKEST_LOG_PROB = 5;
 
 // `by` is "values" or "log_probs".
-export function tokenText(tokens, by, replyLengths) {
-  const values = tokens[by],
-    readout = "Point at a token, or move through the tokens with the arrow keys.";
+export function tokenText(tokens, by, sample) {
+  const values = tokens[by];
   const largest =
     by === "values" ? values.reduce((most, value) => Math.max(most, Math.abs(value)), 0) || 1 : DARKEST_LOG_PROB;
+  const scale =
+    by === "values" ? `Green is above 0 and red below, up to ±${number(largest)}.` : "Redder is less likely.";
+  const readout = `${scale} Point at a token, or move through the tokens with the arrow keys.`;
   const token = (place) => {
-    const shade = Math.min(SHADES, Math.round((SHADES * Math.abs(values[place])) / largest)),
+    // With the root, one extreme token does not leave all others blank.
+    const shade = Math.min(SHADES, Math.round(SHADES * Math.sqrt(Math.abs(values[place]) / largest))),
       text = tokens.texts[place];
     return html(
       "span",
@@ -26,7 +30,7 @@ export function tokenText(tokens, by, replyLengths) {
     return html(
       "div",
       { class: "message assistant" },
-      html("small", { class: "role" }, all.length > 1 ? `turn ${turn + 1}` : "assistant"),
+      html("small", { class: "role" }, "assistant", all.length > 1 && turnChip(turn, turnValuesOf(sample))),
       html(
         "p",
         {},
@@ -53,7 +57,7 @@ export function tokenText(tokens, by, replyLengths) {
     "div",
     { key: `${by} ${values.length}`, spec: tokens, class: "tokens", tabindex: 0, onkeydown, onpointerover },
     html("p", { class: "readout", "aria-live": "polite" }, readout),
-    (replyLengths ?? [values.length]).map(reply),
+    (sample.reply_lengths ?? [values.length]).map(reply),
   );
 }
 

@@ -3,8 +3,8 @@ import { changed, go, link, pin } from "../lib/address.js";
 import { get } from "../lib/api.js";
 import { html } from "../lib/dom.js";
 import { batchTitle, counted, number } from "../lib/format.js";
-import { empty, menu, pager, stepButton } from "../parts/controls.js";
-import { conversations, messages, sharedStart } from "../parts/conversation.js";
+import { empty, keysHint, menu, pager, stepButton } from "../parts/controls.js";
+import { conversations, messages, sharedPrompt } from "../parts/conversation.js";
 import { errors, notes, rowValues, scoreChips } from "../parts/scores.js";
 
 const KINDS = { train: "Training", eval: "Evaluation", offline: "Offline evaluation" };
@@ -74,6 +74,7 @@ function controls(address, batches, batch, listed) {
       { class: "faint", href: link("samples", { batch, differ: address.differ }) },
       `${address.differ ? `${number(listed.count)} of ` : ""}${counted(listed.of, "group")}`,
     ),
+    keysHint("group"),
   );
 }
 
@@ -83,7 +84,7 @@ function listItem({ id, question, lowest, highest, differ, errors: count }, batc
     { key: id },
     html(
       "a",
-      { href: changed({ batch, group: id }), "aria-current": id === chosen && "true" },
+      { class: "choice", href: changed({ batch, group: id }), "aria-current": id === chosen && "true" },
       html("span", {}, question || id),
       count > 0 && html("b", { class: "warning", title: counted(count, "error") }, "!"),
       html("b", {}, differ ? `${number(lowest)} to ${number(highest)}` : number(lowest)),
@@ -92,9 +93,8 @@ function listItem({ id, question, lowest, highest, differ, errors: count }, batc
 }
 
 function groupPanel({ id, size, mean, differ, samples }, batch) {
-  const played = samples.filter(({ branches }) => branches.length),
-    first = played[0] ?? samples[0];
-  const shared = sharedStart(played.map(({ branches }) => branches.at(-1)));
+  const first = samples.find(({ branches }) => branches.length) ?? samples[0],
+    prompt = sharedPrompt(samples);
   const facts = [
     first.data_source,
     first.policy_version !== null && `policy version ${first.policy_version}`,
@@ -111,13 +111,13 @@ function groupPanel({ id, size, mean, differ, samples }, batch) {
         html("a", { class: "id", href: link("sample", { batch, id: sample.id }) }, sample.id),
         scoreChips(sample, { mean: differ ? mean : null }),
       ),
-      conversations(sample, { skip: shared }),
+      conversations(sample, { skip: prompt.length }),
       errors(sample),
       notes(sample),
     );
   return html(
     "section",
-    { key: id, id: "group" },
+    { key: id, id: "group", class: "chosen" },
     html(
       "article",
       { key: "prompt", class: "prompt" },
@@ -128,7 +128,7 @@ function groupPanel({ id, size, mean, differ, samples }, batch) {
         html("span", { class: "faint spacer" }, facts.filter(Boolean).join(" · ")),
         first.prompt_key && html("a", { href: link("prompt", { key: first.prompt_key }) }, "This prompt over training"),
       ),
-      messages(first.branches.at(-1)?.slice(0, shared) ?? []),
+      messages(prompt),
       rowValues(first),
     ),
     samples.map(card),

@@ -1,10 +1,11 @@
 // The stages and the curves of a run, or of several runs together.
-import { HEADLINE, samplesBehind, USUAL } from "../charts/catalogue.js";
+import { HEADLINE, MEANS, samplesBehind, USUAL } from "../charts/catalogue.js";
 import { curves } from "../charts/curves.js";
 import { loadPlotly } from "../charts/plotly.js";
 import { changed, link } from "../lib/address.js";
 import { get } from "../lib/api.js";
 import { html } from "../lib/dom.js";
+import { batchTitle } from "../lib/format.js";
 import { metricsOf, nameInAddress, runs } from "../lib/runs.js";
 import { chartControls, empty, zoomable } from "../parts/controls.js";
 import { differences, evaluationTable } from "../parts/comparison.js";
@@ -22,10 +23,13 @@ export async function render(address) {
   );
   const keys = [...new Set(shown.flatMap(({ metrics }) => [...metrics.keys()]))],
     options = zoomable(address);
-  const others = keys.filter((key) => ![...HEADLINE, ...USUAL].some(([, pattern]) => pattern.test(key)));
-  const charts = (kinds, more) =>
+  const others = keys.filter((key) => !isAmong([...HEADLINE, ...USUAL], key));
+  // With several runs each key has a chart, so only the means get large ones.
+  const [large, small] = runs.length > 1 ? [MEANS, [...HEADLINE, ...USUAL]] : [HEADLINE, USUAL];
+  const notLarge = keys.filter((key) => !isAmong(large, key));
+  const charts = (kinds, among, more) =>
     kinds.flatMap(([title, pattern]) => {
-      const own = keys.filter((key) => pattern.test(key));
+      const own = among.filter((key) => pattern.test(key));
       if (runs.length > 1) return own.map((key) => chartOfRuns(key, shown, { ...options, ...more }));
       const series = own.map((key) => seriesOf(shown[0], key, key.match(pattern).slice(1).find(Boolean) ?? key));
       return own.length
@@ -36,9 +40,9 @@ export async function render(address) {
     shown.map(({ run, metrics }) => stages(run, metrics)),
     runs.length > 1 && differences(shown),
     keys.length ? chartControls(address) : empty("The curves start with the first step or evaluation."),
-    html("section", { key: "headline", id: "headline", class: "charts large" }, charts(HEADLINE, { large: true })),
+    html("section", { key: "headline", id: "headline", class: "charts large" }, charts(large, keys, { large: true })),
     evaluationTable(shown),
-    html("section", { key: "usual", class: "charts" }, charts(USUAL)),
+    html("section", { key: "usual", class: "charts" }, charts(small, notLarge)),
     others.length > 0 &&
       html(
         "p",
@@ -57,6 +61,8 @@ export async function render(address) {
       ),
   ];
 }
+
+const isAmong = (kinds, key) => kinds.some(([, pattern]) => pattern.test(key));
 
 const seriesOf = ({ run, metrics }, key, name) => ({
   name,
@@ -84,7 +90,7 @@ function baselinesOf(shown, key) {
           key === "eval/mean" && batch.startsWith("baselines/") && typeof metrics[key] === "number",
       )
       .map(({ batch, metrics }) => ({
-        name: batch,
+        name: batchTitle(batch),
         level: metrics[key],
         link: () => link("samples", { run: nameInAddress(run), batch, sort: "reward" }),
       })),

@@ -6,7 +6,7 @@ import { html } from "../lib/dom.js";
 import { batchTitle, counted, number } from "../lib/format.js";
 import { nameInAddress, runs } from "../lib/runs.js";
 import { empty } from "../parts/controls.js";
-import { conversations, messages, sharedStart } from "../parts/conversation.js";
+import { conversations, messages, sharedPrompt } from "../parts/conversation.js";
 import { errors, rowValues, scoreChips } from "../parts/scores.js";
 
 const KINDS = { train: "training", eval: "evaluation" };
@@ -16,7 +16,7 @@ export async function render({ key }) {
   const shown = all.filter(({ visits }) => visits.length),
     played = shown.flatMap(({ samples }) => samples).filter(({ branches }) => branches.length);
   if (!played.length) return empty("No stored sample has this prompt.");
-  const shared = sharedStart(played.map(({ branches }) => branches.at(-1)));
+  const prompt = sharedPrompt(played);
   const series = (column) =>
     shown.flatMap(({ run, visits }) =>
       Object.entries(KINDS).flatMap(([kind, name]) => {
@@ -40,7 +40,7 @@ export async function render({ key }) {
       "article",
       { key, class: "prompt" },
       html("h2", {}, "One prompt over training"),
-      messages(played[0].branches.at(-1).slice(0, shared)),
+      messages(prompt),
       rowValues(played[0]),
     ),
     shown.some(({ visits }) => visits.length > 1) &&
@@ -53,14 +53,14 @@ export async function render({ key }) {
     html(
       "div",
       { key: "runs", class: "columns" },
-      shown.map((each) => column(each, key, shared)),
+      shown.map((each) => column(each, key, prompt.length)),
     ),
   ];
 }
 
 const groupLink = (run, { batch, group }) => link("groups", { run: nameInAddress(run), batch, group });
 
-function column({ run, visits, samples }, key, shared) {
+function column({ run, visits, samples }, key, skip) {
   const name = nameInAddress(run),
     total = visits.reduce((sum, { count }) => sum + count, 0);
   const card = (sample) => {
@@ -75,11 +75,15 @@ function column({ run, visits, samples }, key, shared) {
         html(
           "span",
           { class: "faint spacer" },
-          visit.count > 1 && `the median of ${visit.count}, from ${number(visit.lowest)} to ${number(visit.highest)}`,
+          visit.count > 1 &&
+            (visit.lowest === visit.highest
+              ? `one of ${visit.count} with the same reward`
+              : `the median of ${visit.count}, from ${number(visit.lowest)} to ${number(visit.highest)}`),
         ),
-        scoreChips(sample, { run: name }),
+        html("a", { href: link("sample", { run: name, batch: sample.batch, id: sample.id }) }, sample.id),
       ),
-      conversations(sample, { skip: shared }),
+      html("div", { class: "facts scores" }, scoreChips(sample, { run: name })),
+      conversations(sample, { skip }),
       errors(sample),
     );
   };

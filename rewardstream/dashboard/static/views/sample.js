@@ -1,11 +1,12 @@
 // One sample in full: its rewards, its conversations, and its tokens.
-import { changed, link } from "../lib/address.js";
+import { changed } from "../lib/address.js";
 import { get } from "../lib/api.js";
 import { html } from "../lib/dom.js";
 import { batchTitle } from "../lib/format.js";
 import { empty } from "../parts/controls.js";
 import { conversations } from "../parts/conversation.js";
-import { errors, notes, rowValues, scoreChips, turnTable } from "../parts/scores.js";
+import { sampleLinks } from "../parts/sample_list.js";
+import { errors, notes, rowValues, scoreChips } from "../parts/scores.js";
 import { tokenText } from "../parts/tokens.js";
 
 const TABS = [
@@ -16,7 +17,7 @@ const TABS = [
 
 export async function render(address) {
   const sample = await get("sample", address),
-    { id, batch, group } = sample,
+    { id, batch } = sample,
     options = { search: address.q, unfold: true };
   const facts = [
     batchTitle(batch),
@@ -34,11 +35,10 @@ export async function render(address) {
       { class: "facts" },
       html("h2", {}, id),
       html("span", { class: "faint spacer" }, facts.filter(Boolean).join(" · ")),
-      html("a", { href: link("groups", { batch, group }) }, "Its group"),
-      sample.prompt_key && html("a", { href: link("prompt", { key: sample.prompt_key }) }, "This prompt over training"),
+      html("span", { class: "facts links" }, sampleLinks(sample)),
     ),
     html("div", { class: "facts scores" }, scoreChips(sample)),
-    html("div", {}, errors(sample, options), turnTable(sample)),
+    html("div", {}, errors(sample, options)),
     html("nav", { class: "tabs" }, TABS.map(tab)),
     html(
       "div",
@@ -50,11 +50,11 @@ export async function render(address) {
   );
 }
 
-async function tokens({ batch, id, reply_lengths: lengths }, by) {
+async function tokens(sample, by) {
   try {
-    const found = await get("tokens", { batch, id });
+    const found = await get("tokens", { batch: sample.batch, id: sample.id });
     return found[by]?.length
-      ? tokenText(found, by, lengths)
+      ? tokenText(found, by, sample)
       : empty("No reward has given this sample a value for each token.");
   } catch (error) {
     return empty(error.message);

@@ -5,7 +5,7 @@ import { get } from "../lib/api.js";
 import { html } from "../lib/dom.js";
 import { counted, number } from "../lib/format.js";
 import { runOf } from "../lib/runs.js";
-import { empty, pager, zoomable } from "../parts/controls.js";
+import { empty, keysHint, pager, zoomable } from "../parts/controls.js";
 import { filters } from "../parts/filters.js";
 import { sampleList } from "../parts/sample_list.js";
 
@@ -41,6 +41,7 @@ export async function render(address) {
         found.mean !== null && html("small", {}, `mean reward ${number(found.mean)}`),
       ),
       version !== run.index?.version && html("button", { onclick: refresh }, "Show the new samples"),
+      found.count > 0 && keysHint("sample"),
       pager(page, found.page_size, found.count, { open: null }),
     ),
     found.count

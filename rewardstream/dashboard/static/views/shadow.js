@@ -7,7 +7,7 @@ import { get } from "../lib/api.js";
 import { html } from "../lib/dom.js";
 import { counted, number } from "../lib/format.js";
 import { runOf } from "../lib/runs.js";
-import { empty, menu, zoomable } from "../parts/controls.js";
+import { empty, keysHint, menu, zoomable } from "../parts/controls.js";
 import { sampleList } from "../parts/sample_list.js";
 
 const SIDES = [
@@ -56,6 +56,7 @@ export async function render(address) {
       html("h2", {}, "Where they part"),
       menu({ "aria-label": "Side", onchange: choose("order") }, SIDES, order),
       html("a", { href: question }, "Filter these samples"),
+      keysHint("sample"),
     ),
     await sampleList(listed, filter, address.open),
   ];
