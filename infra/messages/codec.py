@@ -8,11 +8,11 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from infra.messages.sample import sample_kwargs
+from infra.messages.sample import Sample, sample_kwargs
 from infra.messages.types import Progress, Prompt, SampleMeta, ScoreMessage, Trajectory
 from infra.messages.values import MAX_BYTES, MAX_DEPTH, TOO_DEEP, TOO_LARGE, is_too_deep, pack, unpack, unpacker
 
@@ -31,12 +31,38 @@ _VALIDATORS: dict[type, Callable[[Any], Any]] = {
 _BINARY_FIELDS = frozenset({b"body", b"tokens", b"members"})
 _BODY_DEPTH = MAX_DEPTH + 4  # A body wraps a row in a few more levels.
 _MAX_DEAD_FIELDS = 1000  # Lua passes only a few thousand arguments to a command. A valid entry has under 100 fields.
+# In the body of a trajectory without an error, these bytes come before the packed sample, and nothing follows it.
+_BEFORE_SAMPLE = pack({"error": None, "traceback": None, "sample": None}).removesuffix(pack(None))
 _ALWAYS_WRITTEN = {"id", "kind", "policy_version"}
 _META_DEFAULTS = [(f.name, None if f.name in _ALWAYS_WRITTEN else f.default) for f in dataclasses.fields(SampleMeta)]
 
 
 class BadEntry(ValueError):
     """A stream entry that cannot be decoded: it is damaged, too large, or of another schema version."""
+
+
+class EncodedSample(NamedTuple):
+    """A sample in the form in which an entry's body holds it."""
+
+    content: bytes
+    has_branches: bool
+
+    @classmethod
+    def of(cls, sample: Sample) -> "EncodedSample":
+        return cls(pack(sample_kwargs(sample)), len(sample.branches) > 1)
+
+
+def encode_submission(meta: SampleMeta, sample: EncodedSample, tokens: bytes = b"") -> dict[bytes, bytes]:
+    """Return what `encode` returns for the trajectory that a client submits, without packing its sample again."""
+    text = _meta_values(meta)
+    text["status"] = "generated"
+    if sample.has_branches or meta.chosen or meta.large:
+        text["v"] = 2
+    fields = _text_fields(text)
+    fields[b"body"] = _BEFORE_SAMPLE + sample.content
+    if tokens:
+        fields[b"tokens"] = tokens
+    return fields
 
 
 def encode(message: Message) -> dict[bytes, bytes]:
@@ -55,7 +81,7 @@ def encode(message: Message) -> dict[bytes, bytes]:
             body = {"row": message.row.fields()}
         case Trajectory():
             text.update(status=message.status)
-            body = {"sample": sample_kwargs(message.sample), "error": message.error, "traceback": message.traceback}
+            body = {"error": message.error, "traceback": message.traceback, "sample": sample_kwargs(message.sample)}
             if len(message.sample.branches) > 1 or message.fixed_reward is not None or message.meta.chosen:
                 text.update(v=2, fixed_reward=message.fixed_reward)
         case ScoreMessage():

@@ -1,4 +1,4 @@
-"""Has a client's finished samples scored by a run's reward workers. `score`, `rescore` and `Client` use this."""
+"""Has a client's finished samples scored by a run's reward workers. Every way of scoring outside a run uses this."""
 
 import asyncio
 import itertools
@@ -8,13 +8,14 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from infra.messages.codec import encode
+from infra.messages.codec import encode_submission
 from infra.messages.sample import Sample
 from infra.messages.totals import add_pools
-from infra.messages.types import MAX_GROUP_SIZE, SampleMeta, ScoreMessage, Trajectory
+from infra.messages.types import SampleMeta, ScoreMessage
 from infra.streams.broker import Broker
 from infra.tasks import race
 from producers.clients.connection import ClientConnection, SubmittedGroup
+from producers.clients.groups import EncodedGroup, encode_group, split_into_groups
 from producers.clients.pool_monitor import PoolMonitor
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ class Submitter:
         """Cancel all samples that still wait for a score."""
         await self._connection.close()
 
-    async def score(
+    def score(
         self,
         samples: Iterable[tuple[T, Sample]],
         group_of: Callable[[T], object] = lambda label: None,
@@ -88,8 +89,14 @@ class Submitter:
         Cancelling the call, or closing the iterator, cancels its samples in the workers too. `chosen` names the
         rewards to run, if not all of them should.
         """
+        groups = (encode_group(group, self.tokens_of) for group in split_into_groups(samples, group_of))
+        return self.score_encoded(groups, chosen)
+
+    async def score_encoded(
+        self, groups: Iterator[EncodedGroup[T]], chosen: tuple[str, ...] = ()
+    ) -> AsyncIterator[tuple[T, ScoreMessage]]:
+        """Score as `score` does, for a caller that has already grouped and encoded its samples."""
         call = _ScoringCall(chosen)
-        groups = _groups(samples, group_of)
         sent: deque[tuple[T, _SubmittedSample]] = deque()
         group = next(groups, None)
         try:
@@ -107,19 +114,19 @@ class Submitter:
                 failure = await self._timeout_failure()
                 for label, submitted in sent:
                     yield label, submitted.score or failure
-                for label, _ in itertools.chain(group or (), itertools.chain.from_iterable(groups)):
+                for label, *_ in itertools.chain(group or (), itertools.chain.from_iterable(groups)):
                     yield label, failure
         finally:
             for _, submitted in sent:
                 self._forget(submitted)
             self._offer_room()
 
-    def _submit(self, group: list[tuple[T, Sample]], call: _ScoringCall) -> Iterator[tuple[T, _SubmittedSample]]:
+    def _submit(self, group: EncodedGroup[T], call: _ScoringCall) -> Iterator[tuple[T, _SubmittedSample]]:
         client = self._connection.client
         submitted_group = SubmittedGroup(next(self._numbers))
         name = f"{client}-{submitted_group.number}"
         deadline = round(time.time() + self._patience + _LONGEST_WAIT_SECONDS)
-        for index, (label, sample) in enumerate(group):
+        for index, (label, sample, tokens) in enumerate(group):
             meta = SampleMeta(
                 id=f"{name}.{index}",
                 kind="client",
@@ -130,8 +137,7 @@ class Submitter:
                 deadline=deadline,
                 chosen=call.chosen,
             )
-            tokens = self.tokens_of(sample) if self.tokens_of else b""
-            size = submitted_group.add(encode(Trajectory(meta=meta, sample=sample, tokens=tokens)))
+            size = submitted_group.add(encode_submission(meta, sample, tokens))
             submitted = self._in_flight[meta.id] = _SubmittedSample(meta, call, size, submitted_group)
             self._bytes += size
             yield label, submitted
@@ -194,17 +200,3 @@ class Submitter:
         """If there is room, wake the call that has waited longest. That call passes on any room that it leaves."""
         if self._waiting_for_room and self._has_room():
             self._waiting_for_room.popleft().wake_up.set()
-
-
-def _groups(samples: Iterable[tuple[T, Sample]], group_of: Callable[[T], object]) -> Iterator[list[tuple[T, Sample]]]:
-    """Split labelled samples into groups of neighbours. A sample without a prompt is a group by itself."""
-    group: list[tuple[T, Sample]] = []
-    for labelled in samples:
-        prompt = labelled[1].prompt
-        belongs = group and prompt and (prompt, group_of(labelled[0])) == (group[0][1].prompt, group_of(group[0][0]))
-        if group and (not belongs or len(group) == MAX_GROUP_SIZE):
-            yield group
-            group = []
-        group.append(labelled)
-    if group:
-        yield group

@@ -55,7 +55,7 @@ def read_file(
 
 def _lines(path: Path, position: ReadPosition) -> Iterator[str]:
     """Yield a file's lines with their endings. A line over the limit is refused before the rest of it is read."""
-    with path.open(encoding="utf-8-sig", newline="") as file:
+    with path.open(encoding="utf-8", newline="") as file:
         position.follow(file)
         for number, line in enumerate(iter(lambda: file.readline(MAX_BYTES + 1), ""), 1):
             if len(line) > MAX_BYTES:

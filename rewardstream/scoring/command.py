@@ -69,7 +69,7 @@ class ScoreCommand:
             await is_checked.wait()
             tune_for_many_messages()
             with self._open_output() as out:
-                async for label, score in submitter.score(spool.read_again(), lambda label: label.group):
+                async for label, score in submitter.score_encoded(spool.read_again()):
                     out.write(json.dumps({"id": label.id, **score.report()}) + "\n")
                     summary.add(label.id, score)
 

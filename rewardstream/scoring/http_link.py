@@ -36,7 +36,7 @@ _SCORE_FIELDS = [each.name for each in fields(Score)]
 _ENCODER = json.JSONEncoder(default=plain_substitute, separators=(",", ":"))
 
 
-class _EncodedGroup(NamedTuple):
+class _JsonGroup(NamedTuple):
     """Neighbouring samples with the same prompt, as JSON. They must reach the server in one request."""
 
     start: int
@@ -81,13 +81,13 @@ class HttpLink:
         except (TypeError, ValueError):
             return False
 
-    def prepare(self, samples: Sequence[Sample]) -> list[_EncodedGroup]:
-        groups: list[_EncodedGroup] = []
+    def prepare(self, samples: Sequence[Sample]) -> list[_JsonGroup]:
+        groups: list[_JsonGroup] = []
         for index, sample in enumerate(samples):
             if not isinstance(sample, Sample):
                 raise InputError(f"sample {index}: expected a Sample, not {sample!r:.60}")
             if not (index and sample.prompt and sample.prompt == samples[index - 1].prompt):
-                groups.append(_EncodedGroup(index, []))
+                groups.append(_JsonGroup(index, []))
             try:
                 # A row of an archive has each field of a Sample under its own name, so `extra` cannot clash with one.
                 groups[-1].rows.append(_ENCODER.encode({"archive_format": 1, **sample_kwargs(sample)}))
@@ -95,7 +95,7 @@ class HttpLink:
                 raise InputError(f"sample {index}: {error}") from None
         return groups
 
-    async def serve(self, on_ready: Callable[[ScoreAll[list[_EncodedGroup]]], None]) -> None:
+    async def serve(self, on_ready: Callable[[ScoreAll[list[_JsonGroup]]], None]) -> None:
         self._free_requests = asyncio.Semaphore(_MAX_OPEN_REQUESTS)
         self._server = Replica(f"{self._url}/v1")
         self._is_outage_logged = False
@@ -103,7 +103,7 @@ class HttpLink:
             on_ready(self._score_all)
             await asyncio.Future()
 
-    async def _score_all(self, groups: list[_EncodedGroup]) -> list[Score]:
+    async def _score_all(self, groups: list[_JsonGroup]) -> list[Score]:
         if not groups:
             return []
         call = _HttpCall([None] * sum(len(group.rows) for group in groups))
@@ -119,7 +119,7 @@ class HttpLink:
         error = f"gave up after {self._patience:g} s without a score ({call.trouble or f'{self._url} is silent'})"
         return [score or Score("failed", None, {}, {}, error) for score in call.scores]
 
-    async def _score_request(self, call: _HttpCall, groups: list[_EncodedGroup]) -> None:
+    async def _score_request(self, call: _HttpCall, groups: list[_JsonGroup]) -> None:
         """Put the groups' scores into `call`. They stay out if the request keeps failing for `patience` seconds."""
         start, rows = groups[0].start, [row for group in groups for row in group.rows]
         body = f'{{"rewards":{self._rewards},"samples":[{",".join(rows)}]}}'.encode()
@@ -176,7 +176,7 @@ class HttpLink:
                     call.trouble = printable(f"{self._url}/health {self._transport.describe(response)}")
 
 
-def _split_into_requests(groups: list[_EncodedGroup]) -> Iterator[list[_EncodedGroup]]:
+def _split_into_requests(groups: list[_JsonGroup]) -> Iterator[list[_JsonGroup]]:
     request, samples, size = [], 0, 0
     for group in groups:
         request.append(group)
