@@ -10,29 +10,24 @@ from typing import Any
 from infra.errors import InputError
 from infra.messages.large_values import LargeValues
 from infra.messages.sample import Sample, sample_kwargs
-from infra.messages.totals import merge_metrics
 from infra.messages.types import SampleMeta, ScoreMessage, Trajectory
 from infra.messages.values import pack
 from infra.settings.config import Config
 from infra.settings.pools import Pool
-from infra.settings.schema import RewardSettings
 from infra.streams.broker import Broker
 from infra.streams.large_store import GONE, LargeValueReader
 from infra.streams.shares import EntryWork
-from infra.tasks import gather_all, race
 from reward_workers.cache import ResultCache, cache_key
 from reward_workers.choice import RewardChoice
+from reward_workers.combining import ScoreCombiner, values_for_manager
 from reward_workers.fingerprints import pool_fingerprint, reward_fingerprint
-from reward_workers.functions.spec import RewardSpec
+from reward_workers.hosting.pool_runners import PoolRunners
 from reward_workers.hosting.process import RewardRequest
-from reward_workers.hosting.runner import WORK_AHEAD_SECONDS, RewardRunner
-from reward_workers.managers import BUILTIN_MANAGERS, run_defaults
-from reward_workers.parts import reward_and_parts
-from reward_workers.results import RewardResult, from_exception, from_return
+from reward_workers.hosting.runner import RewardRunner
+from reward_workers.results import RewardResult
 
 log = logging.getLogger(__name__)
 
-_MAX_CAPACITY = 256  # The most samples that a worker holds, unless a reward can work on more at once.
 _NOT_APPLICABLE = RewardResult()
 _WITHOUT_GROUPS = {
     "group": "scores groups, so it is left out of evaluations, which have one sample for each prompt. "
@@ -84,8 +79,8 @@ class _ScoringProgress:
 class PoolScorer:
     """The rewards and the manager of one pool, which together turn trajectories into scores.
 
-    Each reward runs in processes of its own, and so does a user's manager. A built-in manager cannot hang or crash, so
-    it runs in the worker, which saves a round trip for each sample.
+    The scorer decides which reward is asked about which samples. Its `runners` make the calls, and its `combiner` turns
+    the results into scores.
     """
 
     fingerprint: str
@@ -104,90 +99,22 @@ class PoolScorer:
         self._large_values = LargeValueReader(broker)
         self._cache = ResultCache(broker, config.scoring.cache_size)
         self.choice = RewardChoice(config, pool)
-        self._weights = {name: reward.weight for name, reward in pool.rewards.items()}
-
-        def new_runner(title: str, settings: RewardSettings, manager_of: list[str] | None = None) -> RewardRunner:
-            data = config.settings.data
-            spec = RewardSpec(
-                use=settings.use,
-                kwargs=settings.kwargs,
-                timeout=settings.timeout,
-                scope=settings.scope,
-                search=search,
-                cached=settings.cache,
-                uses_gpu=settings.runs_a_model,
-                shares_device=settings.runs_a_model and pool.name in config.mode.sharing_pools,
-                manager_of=manager_of,
-                server=settings.server.model_dump() if settings.server else None,
-                redis_url=broker.url if settings.server else "",
-                run=config.run,
-                steps=config.run_steps,
-                truth_column=data.columns.ground_truth if data else None,
-                source_truth_columns=data.source_truth_columns if data else {},
-                max_new_tokens=config.rollout.max_new_tokens,
-                model=config.settings.model.name if config.settings.model else None,
-                sampling=config.rollout.model_dump(include={"temperature", "max_length", "max_new_tokens"}),
-            )
-            return RewardRunner(title, spec, settings, report_outage, inline=inline)
-
-        self._rewards = {name: new_runner(f"reward {name!r}", reward) for name, reward in pool.rewards.items()}
-        self._runners = list(self._rewards.values())
+        self.combiner = ScoreCombiner(config, pool, self.choice)
+        self.runners = PoolRunners(config, pool, broker.url, search, report_outage, inline)
+        self._rewards = self.runners.rewards
         self._warned_of_evaluation: set[str] = set()
-
-        manager, kwargs = pool.settings.manager, pool.settings.manager_kwargs
-        self._user_manager: RewardRunner | None = None
-        if manager in BUILTIN_MANAGERS:
-            kwargs = run_defaults(BUILTIN_MANAGERS[manager], kwargs, config.rollout.max_new_tokens) | kwargs
-        else:
-            timeout = max(reward.timeout for reward in pool.rewards.values())
-            settings = RewardSettings(use=manager, kwargs=kwargs, timeout=timeout)
-            self._user_manager = new_runner(f"manager {manager!r}", settings, [r.use for r in pool.rewards.values()])
-            self._runners.append(self._user_manager)
-        self._manager_kwargs = kwargs
 
     async def start(self) -> None:
         """Load the rewards and the manager. Raises InputError for the first of them that cannot be used."""
-        await gather_all(runner.start() for runner in self._runners)
+        await self.runners.start()
         self._check_settings()
         self._reward_fingerprints = {name: reward_fingerprint(r.settings, r.info) for name, r in self._rewards.items()}
         manager = self._pool.settings.manager
-        if self._user_manager:
-            manager = reward_fingerprint(self._user_manager.settings, self._user_manager.info)
+        if user_manager := self.runners.user_manager:
+            manager = reward_fingerprint(user_manager.settings, user_manager.info)
         self.fingerprint = pool_fingerprint(
-            self._pool.rewards, self._reward_fingerprints, manager, self._manager_kwargs
+            self._pool.rewards, self._reward_fingerprints, manager, self.combiner.manager_kwargs
         )
-
-    async def move(self, on_device: bool) -> None:
-        """Move the rewards' models onto the pool's device or off it."""
-        await gather_all(runner.move(on_device) for runner in self._rewards.values() if runner.settings.runs_a_model)
-
-    async def serve(self) -> None:
-        """Read the answers of the reward processes until cancelled. `score` makes progress only while this runs."""
-        await race(*(runner.serve() for runner in self._runners))
-
-    async def close(self) -> None:
-        await gather_all(runner.close() for runner in self._runners)
-
-    @property
-    def capacity(self) -> int:
-        """How many samples the worker should hold: enough to keep the slowest reward busy during the longest call."""
-        slowest_rate = min(runner.samples_per_second for runner in self._runners)
-        longest_call = max(runner.call_seconds for runner in self._runners)
-        limit = max(_MAX_CAPACITY, *(runner.concurrent_samples for runner in self._runners))
-        return max(1, min(int(slowest_rate * (longest_call + WORK_AHEAD_SECONDS)), limit))
-
-    def drop_withdrawn(self) -> None:
-        """Stop scoring the samples whose work has been withdrawn."""
-        for runner in self._runners:
-            runner.drop_withdrawn()
-
-    def queued_work(self) -> set[EntryWork]:
-        """Return the work that waits in the queue of any reward."""
-        return {work for runner in self._runners for work in runner.queued_work()}
-
-    def running_work(self) -> set[EntryWork]:
-        """Return the work that the process of any reward has."""
-        return {work for runner in self._runners for work in runner.running_work()}
 
     def needs_group(self, meta: SampleMeta) -> bool:
         """Return whether any reward must see this sample together with the rest of its group."""
@@ -198,16 +125,11 @@ class PoolScorer:
         """Whether every reward can also score a part of a group, as a TRL function can."""
         return all(runner.info.scope != "group" for runner in self._rewards.values())
 
-    def failed_score(self, meta: SampleMeta, error: str) -> ScoreMessage:
-        """Return the score of a sample that cannot be given to the rewards at all."""
-        pools = self.choice.pool_count(meta)
-        return ScoreMessage(meta=meta, pool=self._pool.name, pools=pools, status="failed", error=error)
-
     async def score(self, groups: Sequence[Sequence[PendingSample]]) -> None:
         """Score the samples, and call each sample's `on_score` as soon as its score is known.
 
         There must be at least one sample, and each must want one of the pool's rewards. Pass a sample that no reward
-        needs in its group as a group of one.
+        needs in its group as a group of one. `runners.serve` must be running.
         """
         if not (groups := await self._with_large_values(groups)):
             return
@@ -229,7 +151,7 @@ class PoolScorer:
         for pending in referring:
             pending.large_values = found.get(pending.trajectory.meta.large)
             if not pending.large_values:
-                failure = self.failed_score(pending.trajectory.meta, GONE)
+                failure = self.combiner.failed_score(pending.trajectory.meta, GONE)
                 pending.on_score(replace(failure, status="skipped") if self._pool.shadow else failure)
         whole = ([each for each in group if each.large_values or not each.trajectory.meta.large] for group in groups)
         return [group for group in whole if group]
@@ -305,66 +227,34 @@ class PoolScorer:
 
     def _ask_manager(self, progress: _ScoringProgress, pending: PendingSample) -> None:
         """Have the manager combine a sample's results. It is not asked if a reward has failed, or if none applies."""
-        sample = pending.trajectory.sample
+        # The results have come in any order, and a score lists them in the config's.
         results = {name: pending.results[name] for name in self.choice.rewards(pending.trajectory.meta)}
-        values = {
-            name: result.value
-            for name, result in results.items()
-            if result.value is not None and not result.is_per_token
-        }
-        if not values or any(result.error for result in results.values()):
+        pending.results = results
+        if not (values := values_for_manager(results)):
             self._finish(progress, pending, [_NOT_APPLICABLE])
-        elif self._user_manager:
+        elif user_manager := self.runners.user_manager:
             metrics = {name: result.metrics for name, result in results.items()}
-            packed = pending.packed_with({"rewards": values, "weights": self._weights, "metrics": metrics})
+            packed = pending.packed_with({"rewards": values, "weights": self.combiner.weights, "metrics": metrics})
             on_results = partial(self._finish, progress, pending)
             request = RewardRequest([packed], on_results, large_values=_large_values_of([pending]), work=pending.work)
-            self._user_manager.submit([request])
+            user_manager.submit([request])
         else:
-            self._finish(progress, pending, [self._call_builtin_manager(sample, values)])
-
-    def _call_builtin_manager(self, sample: Sample, values: dict[str, float]) -> RewardResult:
-        manager = BUILTIN_MANAGERS[self._pool.settings.manager]
-        try:
-            return from_return(manager(sample, values, self._weights, **self._manager_kwargs))
-        except (TypeError, ValueError) as error:
-            return from_exception(error)
+            self._finish(progress, pending, [self.combiner.call_builtin_manager(pending.trajectory.sample, values)])
 
     def _finish(self, progress: _ScoringProgress, pending: PendingSample, totals: Sequence[RewardResult]) -> None:
         """Deliver a sample's score. `totals` holds the manager's one result."""
         # A user's manager may rely on the reward that was left out. That must not stop the run as a failure would.
         total = _NOT_APPLICABLE if pending.has_left_out and totals[0].error else totals[0]
         if not pending.work.is_withdrawn:
-            pending.on_score(self._score_message(pending, total))
+            pending.on_score(self.combiner.score(pending.trajectory.meta, pending.results, total, self.fingerprint))
         progress.unscored -= 1
         if not progress.unscored:
             progress.all_scored.set()
 
-    def _score_message(self, pending: PendingSample, total: RewardResult) -> ScoreMessage:
-        reward_results = [(name, pending.results[name]) for name in self.choice.rewards(pending.trajectory.meta)]
-        results = [*reward_results, ("manager", total)]
-        errors = [f"{name}: {result.error}" for name, result in results if result.error]
-        reward, parts = total.value, None
-        if not errors and any(result.spread for _, result in reward_results):
-            reward, parts = reward_and_parts(total.value, dict(reward_results), self._weights)
-        return ScoreMessage(
-            meta=pending.trajectory.meta,
-            pool=self._pool.name,
-            pools=self.choice.pool_count(pending.trajectory.meta),
-            fingerprint=self.fingerprint,
-            status="failed" if errors else "skipped" if reward is None else "scored",
-            reward=reward,
-            parts=None if pending.trajectory.meta.kind == "client" else parts,
-            rewards={name: result.value for name, result in reward_results},
-            metrics=merge_metrics({name: result.metrics for name, result in results if result.metrics}),
-            failed=[name for name, result in results if result.error],
-            error="; ".join(errors) or None,
-            traceback=next((result.traceback for _, result in results if result.traceback), None),
-        )
-
     def _check_settings(self) -> None:
         """Raise InputError for settings that cannot work with the loaded rewards or the built-in manager."""
-        if not self._user_manager and (error := self._call_builtin_manager(Sample(token_count=1), {}).error):
+        is_builtin = self.runners.user_manager is None
+        if is_builtin and (error := self.combiner.call_builtin_manager(Sample(token_count=1), {}).error):
             raise InputError(f"manager {self._pool.settings.manager!r} cannot take its manager_kwargs: {error}")
         for runner in self._rewards.values():
             if runner.settings.cache and runner.info.scope != "sample":

@@ -51,9 +51,10 @@ class RewardWorker:
         self._broker = broker
         self._outages = OutageNotices(broker, None if pool.shadow else broker.keys.waiting)
         self._scorer = PoolScorer(config, pool, broker, search, self._outages.note, inline)
+        self._runners, self._combiner = self._scorer.runners, self._scorer.combiner
         self._shared_device: SharedDevice | None = None
         if pool.name in config.mode.sharing_pools:
-            self._shared_device = SharedDevice(broker, scoring_owner(pool.name), self._scorer.move)
+            self._shared_device = SharedDevice(broker, scoring_owner(pool.name), self._runners.move)
         self._trajectories = FairConsumer(broker, broker.keys.trajectories, pool_group(pool))
         self._groups = FairConsumer(broker, broker.keys.groups(pool.name), pool_group(pool))
         self._last_group_size = 1
@@ -62,7 +63,7 @@ class RewardWorker:
 
     async def start(self) -> None:
         """Load the rewards, and announce the pool's fingerprint. Raises InputError if a reward cannot be loaded."""
-        await self._scorer.move(on_device=self._shared_device is None)
+        await self._runners.move(on_device=self._shared_device is None)
         await self._scorer.start()
         await self._broker.create_groups(self._broker.keys.scoring_groups(self._config.pools))
         await self._broker.call("HSET", self._broker.keys.fingerprints, self._pool.name, self._scorer.fingerprint)
@@ -73,13 +74,13 @@ class RewardWorker:
             self._room_for_trajectories, _decode_one, self._handle_trajectories, self._give_up_trajectory
         )
         consumers = [consume(self._trajectories, handler, stop)]
-        background = [self._scorer.serve(), self._outages.announce()]
-        background.append(keep_withdrawing(self._trajectories, handler.room, self._scorer))
+        background = [self._runners.serve(), self._outages.announce()]
+        background.append(keep_withdrawing(self._trajectories, handler.room, self._runners))
         if self._scorer.needs_group(SampleMeta(id="", kind="train", size=2)):  # Does any reward score groups?
             await self._broker.create_groups([(self._groups.stream, self._groups.group)])
             handler = EntryHandler(self._room_for_groups, decode_members, self._handle_groups, self._give_up_group)
             consumers.append(consume(self._groups, handler, stop))
-            background.append(keep_withdrawing(self._groups, handler.room, self._scorer))
+            background.append(keep_withdrawing(self._groups, handler.room, self._runners))
             self._trajectories.gathers, self._trajectories.restriction = True, self._limit_gathering
             if self._scorer.has_only_optional_groups:
                 background.append(keep_completing_split_groups(self._broker, self._groups.stream, self._groups.group))
@@ -91,7 +92,7 @@ class RewardWorker:
         await race(gather_or_cancel(*consumers), *background, send_heartbeats(self._broker, identity, self._totals))
 
     async def close(self) -> None:
-        await self._scorer.close()
+        await self._runners.close()
 
     async def _handle_trajectories(self, entries: list[tuple[Entry, list[Trajectory]]]) -> None:
         """Score each trajectory, or hand it over to be gathered if a reward needs its whole group."""
@@ -135,7 +136,7 @@ class RewardWorker:
             scorable = []
             for pending in group:
                 if reason := _reason_not_to_score(pending.trajectory, self._scorer.choice):
-                    failure = self._scorer.failed_score(pending.trajectory.meta, reason)
+                    failure = self._combiner.failed_score(pending.trajectory.meta, reason)
                     pending.on_score(replace(failure, traceback=pending.trajectory.traceback))
                 else:
                     scorable.append(pending)
@@ -155,12 +156,12 @@ class RewardWorker:
         """Return the failure to publish for a trajectory that goes to `dead`, so that nobody waits for its score."""
         if self._scorer.needs_group(meta):
             return [self._member_output(Trajectory.failed(meta, reason))]
-        return [self._score_output(self._scorer.failed_score(meta, reason))]
+        return [self._score_output(self._combiner.failed_score(meta, reason))]
 
     def _give_up_group(self, meta: SampleMeta, reason: str) -> list[OutputEntry]:
         """Return a failed score for each sample of a group that goes to `dead`."""
         members = (meta.for_sample(index, meta.policy_version) for index in range(meta.size))
-        return [self._score_output(self._scorer.failed_score(member, reason), member.index) for member in members]
+        return [self._score_output(self._combiner.failed_score(member, reason), member.index) for member in members]
 
     def _member_output(self, trajectory: Trajectory) -> OutputEntry:
         """Return the output that adds a trajectory to its group in Redis."""
@@ -183,14 +184,14 @@ class RewardWorker:
         A slow pool has little room, and would fall behind if it passed over other pools' samples one at a time. So each
         read that finds such samples makes the next read larger.
         """
-        room = self._scorer.capacity - held
+        room = self._runners.capacity - held
         return room + min(2 * self._last_passed_over, _MAX_EXTRA_ROOM) if room > 0 else room
 
     def _room_for_groups(self, held: int) -> int:
         """Return how many more groups to read. Until the size of a group is known, read one at a time."""
         if self._last_group_size <= 1:
             return 1 - held
-        return max(1, self._scorer.capacity // self._last_group_size) - held
+        return max(1, self._runners.capacity // self._last_group_size) - held
 
     def _totals(self) -> WorkTotals:
         """Return the heartbeat's figures from the busier consumer, since the other may only be gathering groups."""

@@ -20,13 +20,13 @@ class Allowance:
         self._unit = unit
 
     @contextmanager
-    def share(self) -> Iterator["AllowanceShare"]:
-        """Yield an empty share for one request, and give back what it holds when the block ends."""
-        share = AllowanceShare(self)
+    def reserve(self) -> Iterator["Reservation"]:
+        """Yield an empty reservation for one request, and give back what it holds when the block ends."""
+        reservation = Reservation(self)
         try:
-            yield share
+            yield reservation
         finally:
-            self.used -= share.size
+            self.used -= reservation.size
 
     def check_size(self, size: int) -> None:
         """Raise RefusedRequest if a request of this size would not fit even by itself."""
@@ -46,7 +46,7 @@ class Allowance:
             )
 
 
-class AllowanceShare:
+class Reservation:
     """The part of an allowance that one request holds."""
 
     def __init__(self, allowance: Allowance) -> None:

@@ -15,7 +15,7 @@ from infra.settings.config import Config
 from infra.streams.broker import Broker
 from producers.clients.submit import Submitter
 from rewardstream.server.access import TeamTokens
-from rewardstream.server.allowance import MAX_TEAM_BYTES, Allowance, AllowanceShare
+from rewardstream.server.allowance import MAX_TEAM_BYTES, Allowance, Reservation
 from rewardstream.server.body import ScoreRequest, parse_body
 from rewardstream.server.metrics import HUNG_UP, ServerMetrics
 from rewardstream.server.openapi import describe_api
@@ -78,7 +78,7 @@ class ScoringApi:
 
     async def _score_for(self, team: _Team, request: web.Request) -> web.Response:
         team.samples.check_room(1)  # A team that is at its limit costs no reading and no parsing.
-        with team.body_bytes.share() as held_bytes, team.samples.share() as held_samples:
+        with team.body_bytes.reserve() as held_bytes, team.samples.reserve() as held_samples:
             asked = await self._parse(await _read_body(request, held_bytes), team)
             held_samples.grow_to(len(asked.samples))
             scores = team.submitter.score(asked.samples, lambda label: label.group, asked.rewards)
@@ -111,7 +111,7 @@ class ScoringApi:
         return web.json_response(self._description)
 
 
-async def _read_body(request: web.Request, held: AllowanceShare) -> bytes:
+async def _read_body(request: web.Request, held: Reservation) -> bytes:
     """Return the body. Its bytes count as they arrive, since a chunked or compressed body declares fewer or none."""
     held.grow_to(request.content_length or 0)
     chunks, size = [], 0

@@ -24,9 +24,9 @@ async def started_scorer(broker=None, **sections):
     config = config_of(sections)
     scorer = PoolScorer(config, config.pools[0], broker or SimpleNamespace(url=""), [], print, inline=False)
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(scorer.close)
+        stack.push_async_callback(scorer.runners.close)
         await scorer.start()
-        serving = asyncio.create_task(scorer.serve())
+        serving = asyncio.create_task(scorer.runners.serve())
         stack.push_async_callback(asyncio.wait, [serving])
         stack.callback(serving.cancel)
         yield scorer
