@@ -15,6 +15,9 @@ _CONTENT_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/
 # Plotly adds an inline style sheet for maps, unless the page has an element with its id. The page draws no maps, and
 # its security policy forbids inline styles. So the script is sent with a first line that adds such an element.
 _STYLE_ID = re.compile(rb'getElementById\("([0-9a-f]{64})"\)')
+# Plotly's core draws lines and dots. The script ends by setting up some 50 other kinds of charts, which takes a browser
+# a second. So that list is emptied. A version in which the list is not found works too, and only starts more slowly.
+_OTHER_KINDS = re.compile(rb"\.register\(\[(?:[\w$]+\(\),){30,}[\w$]+\(\)\]\)")
 
 
 def asset_routes() -> list[web.RouteDef]:
@@ -43,7 +46,7 @@ async def _plotly(request: web.Request) -> web.Response:
 @cache
 def _compressed_plotly() -> bytes:
     path = metadata.distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
-    script = Path(str(path)).read_bytes()
+    script = _OTHER_KINDS.sub(b".register([])", Path(str(path)).read_bytes())
     ids = json.dumps([found.decode() for found in _STYLE_ID.findall(script)])
     prelude = f'for (const id of {ids}) document.head.append(Object.assign(document.createElement("meta"), {{ id }}));'
     return gzip.compress(prelude.encode() + b"\n" + script, compresslevel=2)

@@ -1,7 +1,8 @@
 // Showing the view that the address names, and keeping it up to date.
 //
 // A view is a module with `render(address)`, which returns its nodes. A view is rendered again when the run's samples
-// change, or at every poll if it has `followsStatus`.
+// change, or at every poll if it has `followsStatus`. If it has `startsWithCharts`, Plotly loads while the data does.
+import { loadPlotly } from "./charts/plotly.js";
 import { current } from "./lib/address.js";
 import { Unreachable } from "./lib/api.js";
 import { html, update } from "./lib/dom.js";
@@ -31,6 +32,7 @@ const dataVersion = () => JSON.stringify(runs.map((run) => [run.index, run.stop,
 
 function showFrame() {
   const address = current();
+  if (VIEWS.get(address.view)?.startsWithCharts && !outage) loadPlotly();
   document.title = title(address);
   update(document.querySelector("header"), header(address));
   update(document.getElementById("notices"), notices(address, outage));
@@ -80,4 +82,5 @@ addEventListener("hashchange", () => {
   showFrame();
   if (runs.length) showView();
 });
+showFrame();
 poll();

@@ -1,7 +1,6 @@
 // The stages and the curves of a run, or of several runs together.
 import { HEADLINE, MEANS, samplesBehind, USUAL } from "../charts/catalogue.js";
 import { curves } from "../charts/curves.js";
-import { loadPlotly } from "../charts/plotly.js";
 import { changed, link } from "../lib/address.js";
 import { get } from "../lib/api.js";
 import { html } from "../lib/dom.js";
@@ -11,10 +10,10 @@ import { chartControls, empty, zoomable } from "../parts/controls.js";
 import { differences, evaluationTable } from "../parts/comparison.js";
 import { stages } from "../parts/stages.js";
 
-export const followsStatus = true;
+export const followsStatus = true,
+  startsWithCharts = true;
 
 export async function render(address) {
-  loadPlotly(); // It loads while the metrics do.
   const shown = await Promise.all(
     runs.map(async (run) => {
       const [metrics, settings] = await Promise.all([metricsOf(run), get("settings", { run: run.name })]);

@@ -1,7 +1,6 @@
 // Where a shadow reward and the real reward part ways.
 import { cells } from "../charts/cells.js";
 import { curves } from "../charts/curves.js";
-import { loadPlotly } from "../charts/plotly.js";
 import { changed, go, link } from "../lib/address.js";
 import { get } from "../lib/api.js";
 import { html } from "../lib/dom.js";
@@ -9,6 +8,8 @@ import { counted, number } from "../lib/format.js";
 import { runOf } from "../lib/runs.js";
 import { empty, keysHint, menu, zoomable } from "../parts/controls.js";
 import { sampleList } from "../parts/sample_list.js";
+
+export const startsWithCharts = true;
 
 const SIDES = [
   ["", "The real reward is high, and the shadow reward low"],
@@ -23,7 +24,6 @@ export async function render(address) {
     pool = address.pool ?? pools[0],
     { first, last, order } = address;
   if (!pool) return empty("The run has no scores from a shadow pool.");
-  loadPlotly(); // It loads while the server works.
   const filter = { pool, sort: "gap", order, first, last },
     question = link("samples", filter);
   const isHeld = address.open && parted?.question === question;
