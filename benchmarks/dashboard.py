@@ -49,6 +49,7 @@ VIEWS = {
     "a prompt over training": ("prompt?key={key}", ".columns .sample"),
     "the failures": ("failures", ".failure"),
     "the shadow reward": ("shadow", "cell-chart .trace"),
+    "samples by their gap to the shadow reward": ("samples?pool=held_out&sort=gap", ".sample-list li"),
     "a search for a rare phrase": (f"samples?q={RARE}", ".sample-list mark"),
     "a search for a word in every sample": (f"samples?q={COMMON}&sort=reward", ".sample-list mark"),
 }

@@ -1,6 +1,7 @@
 """The list of samples that match a filter, and how many of them each step has."""
 
 import re
+from operator import itemgetter
 from typing import Any
 
 from rewardstream.dashboard.index.snapshot import IndexSnapshot, with_ids
@@ -12,43 +13,42 @@ from rewardstream.dashboard.views.shadow import scales
 
 _PAGE = 50
 _MOST_PARTED = 20
+_STEPS_IN_A_JOIN = 500
 _EXCERPT, _BEFORE_A_MATCH = 240, 60
 
 # The gap compares two rewards that may have different scales, so each is first standardised over the whole run.
 _GAP = "(real_reward - $real_mean) / $real_deviation - (reward - $shadow_mean) / $shadow_deviation"
 _WITH_SHADOW = f"""
-    (FROM samples WHERE kind = 'train') JOIN (
+    (FROM samples WHERE kind = 'train' AND {{steps}}) JOIN (
         SELECT id, reward AS shadow, outcome AS shadow_outcome, cause AS shadow_cause, {_GAP} AS gap
-        FROM shadow WHERE pool = $pool
+        FROM shadow WHERE pool = $pool AND {{steps}}
     ) USING (id)
 """
-_WITHOUT_SHADOW = "(SELECT *, NULL::DOUBLE AS shadow, NULL::DOUBLE AS gap FROM samples)"
+_WITHOUT_SHADOW = "(SELECT *, NULL::DOUBLE AS shadow, NULL::DOUBLE AS gap FROM samples WHERE {steps})"
 
 
 def list_samples(index: IndexSnapshot, wanted: SampleFilter) -> dict[str, Any]:
-    """Return one page of the matching samples, and their number and mean reward, in all and for each step."""
-    values = wanted.parameters | ({} if wanted.pool is None else scales(index, wanted.pool))
-    order = f"sorted_by {wanted.order} NULLS LAST, step DESC, batch, position"
-    # A search or a join is done once for all three results. A plain filter is cheaper to repeat than to store.
-    kept = "NOT MATERIALIZED" if wanted.q is None and wanted.pool is None else "MATERIALIZED"
-    sql = f"""
-        WITH hits AS {kept} (
-            SELECT batch, step, position, in_archive, in_failures, reward, shadow, gap, {wanted.sorted_by} AS sorted_by
-            FROM {_WITHOUT_SHADOW if wanted.pool is None else _WITH_SHADOW} WHERE {wanted.where}
-        ),
-        page AS (FROM hits ORDER BY {order} LIMIT {_PAGE} OFFSET {_PAGE * (wanted.page - 1)}),
-        counts AS (SELECT batch, count(*) AS count, count(reward) AS scored, avg(reward) AS mean FROM hits GROUP BY ALL)
-        SELECT (SELECT list(page ORDER BY {order}) FROM page) AS page, (SELECT list(counts) FROM counts) AS counts
+    """Return one page of the matching samples, and their number and mean reward, in all and for each step.
+
+    No query holds the matches of the whole run in memory. The batches are put in the order of their first matches, so
+    the first n matches are all in the first n batches, and only those batches are read again.
     """
-    [found] = index.rows(sql, values, batch=wanted.batch)
-    counts = found["counts"] or []
+    values = wanted.parameters | ({} if wanted.pool is None else scales(index, wanted.pool))
+    counts = _count_by_batch(index, wanted, values)
+    steps = ", ".join(str(each["step"]) for each in counts[: _PAGE * wanted.page]) or "NULL"
+    sql = f"""
+        FROM {_matches(wanted, f"step IN ({steps})")}
+        ORDER BY sorted_by {wanted.order} NULLS LAST, step DESC, batch, position
+        LIMIT {_PAGE} OFFSET {_PAGE * (wanted.page - 1)}
+    """
+    page = index.rows(sql, values, batch=wanted.batch)
     scored = sum(each["scored"] for each in counts)
     return {
         "count": sum(each["count"] for each in counts),
         "mean": sum(each["scored"] / scored * each["mean"] for each in counts if each["scored"]) if scored else None,
         "by_batch": {each["batch"]: [each["count"], each["mean"]] for each in counts},
         "page_size": _PAGE,
-        "samples": [_summary(index, row, wanted) for row in found["page"] or []],
+        "samples": [_summary(index, row, wanted) for row in page],
     }
 
 
@@ -64,6 +64,34 @@ def list_parted(index: IndexSnapshot, wanted: SampleFilter) -> list[dict[str, An
     sql = f"SELECT id, batch, step, in_archive, in_failures FROM samples WHERE kind = 'train' AND {condition}"
     stored = {row["id"]: row for row in index.rows(sql, ids)}
     return [_summary(index, row | stored[name], wanted) for name, row in parted.items() if name in stored]
+
+
+def _matches(wanted: SampleFilter, steps: str) -> str:
+    """Return a subquery for the matching samples whose step meets the condition `steps`."""
+    table = (_WITHOUT_SHADOW if wanted.pool is None else _WITH_SHADOW).format(steps=steps)
+    columns = f"batch, step, position, in_archive, in_failures, reward, shadow, gap, {wanted.sorted_by} AS sorted_by"
+    return f"(SELECT {columns} FROM {table} WHERE {wanted.where})"
+
+
+def _count_by_batch(index: IndexSnapshot, wanted: SampleFilter, values: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return each batch's number of matches and their mean reward, in the order of the batches' first matches."""
+    ranges = ["true"]
+    if wanted.pool is not None:  # A join holds one of its tables in memory.
+        steps = sorted({batch.step for name, batch in index.batches.items() if wanted.batch in (None, name)})
+        parts = (steps[start : start + _STEPS_IN_A_JOIN] for start in range(0, len(steps), _STEPS_IN_A_JOIN))
+        ranges = [f"step BETWEEN {part[0]} AND {part[-1]}" for part in parts]
+    is_descending = wanted.order == "desc"
+    columns = f"""
+        batch, step, count(*) AS count, count(reward) AS scored, avg(reward) AS mean,
+        {"max" if is_descending else "min"}(sorted_by) AS first
+    """
+    queries = (f"SELECT {columns} FROM {_matches(wanted, each)} GROUP BY ALL" for each in ranges)
+    counts = [row for sql in queries for row in index.rows(sql, values, batch=wanted.batch)]
+    counts.sort(key=lambda each: (-each["step"], each["batch"]))
+    ordered = sorted(
+        (each for each in counts if each["first"] is not None), key=itemgetter("first"), reverse=is_descending
+    )
+    return ordered + [each for each in counts if each["first"] is None]
 
 
 def _summary(index: IndexSnapshot, row: dict[str, Any], wanted: SampleFilter) -> dict[str, Any]:

@@ -112,6 +112,13 @@ def test_a_rollout_that_failed_under_the_release_is_listed_in_its_group(run, ope
     assert (shown["group"], shown["score"]["error"], shown["traceback"], shown["branches"]) == ("train-1", "e", "t", [])
 
 
+def test_a_join_with_a_shadow_pool_in_parts_has_every_step(run, open_index, monkeypatch):
+    monkeypatch.setattr("rewardstream.dashboard.views.samples._STEPS_IN_A_JOIN", 2)
+    add_steps(run, range(1, 6))
+    assert replies(index := open_index(), pool="held_out") == [f"old {step}" for step in range(1, 6)]
+    assert list_samples(index.snapshot, SampleFilter(pool="held_out"))["count"] == 5
+
+
 def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_folder(tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))

@@ -52,9 +52,12 @@ def test_a_filter_selects_and_orders_the_samples_of_the_whole_run(dashboard, fil
     assert ids(dashboard, **filters) == expected
 
 
-def test_pages_have_each_sample_once(dashboard):
-    pages = [ids(dashboard, source="code", sort="reward", page=page) for page in (1, 2, 3)]
-    assert [len(page) for page in pages] == [50, 50, 20] and len(set().union(*pages)) == 120
+@pytest.mark.parametrize(("order", "sign"), [("desc", -1), ("asc", 1)])
+def test_the_pages_have_each_sample_once_and_in_order(dashboard, story_folder, order, sign):
+    rows = [row for path in story_folder.glob("archive/*") for row in read_jsonl(path) if row["data_source"] == "sums"]
+    rows.sort(key=lambda row: (sign * row["token_count"], -row["step"]))
+    pages = [ids(dashboard, source="sums", sort="tokens", order=order, page=page) for page in (1, 2, 3, 4, 5)]
+    assert pages == [[row["id"] for row in rows[start : start + 50]] for start in range(0, 250, 50)]
 
 
 def test_a_run_of_the_release_opens_whole(dashboard):
@@ -98,6 +101,7 @@ def test_the_gauges_cover_every_run_and_nothing_is_written_to_redis(dashboard, r
 def test_plotly_is_sent_compressed_and_only_once_under_a_strict_policy(dashboard):
     reply = OPENER.open(urllib.request.Request(url := f"{dashboard.url}plotly.js", headers={"Accept-Encoding": "gzip"}))
     assert len(body := reply.read()) < 2e6 and b"plotly.js v" in gzip.decompress(body)[:500]
+    assert b".register([])" in gzip.decompress(body), "the page would wait for kinds of charts that it does not draw"
     assert "unsafe" not in (policy := reply.headers["Content-Security-Policy"]) and "default-src 'self'" in policy
     with pytest.raises(urllib.error.HTTPError, match="304"):
         OPENER.open(urllib.request.Request(url, headers={"If-None-Match": reply.headers["ETag"]}))
