@@ -25,8 +25,10 @@ async def keep_withdrawing(consumer: FairConsumer, room: Callable[[int], int], r
             running = runners.running_work()  # Such an entry counts as held until its call ends.
             consumer.let_go([entry_id for entry_id, work in withdrawn.items() if work not in running])
         if (surplus := -room(len(consumer.held))) > 0 and (ids := _not_begun(consumer, runners)[-surplus:]):
+            for entry_id in ids:
+                consumer.work[entry_id].is_withdrawn = True
+            runners.drop_withdrawn()  # Otherwise a reward could begin on an entry while Redis takes it back.
             await consumer.return_to_queues(ids)
-            runners.drop_withdrawn()
 
 
 def _not_begun(consumer: FairConsumer, runners: PoolRunners) -> list[bytes]:

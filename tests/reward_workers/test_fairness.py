@@ -1,7 +1,10 @@
 """How a pool divides its time between clients, teams and a run. The tests compare counts of calls, not times."""
 
+import asyncio
+
 import pytest
 
+from infra.streams.fair_consumer import FairConsumer
 from infra.streams.shares import ShareLedger
 from producers.clients import connection
 from reward_workers import worker
@@ -60,7 +63,15 @@ async def test_a_client_with_slow_samples_gets_the_same_time_and_so_fewer_scores
 
 
 @pytest.mark.slow
-async def test_a_worker_that_has_taken_too_much_gives_it_back(shared):
+async def test_a_worker_that_has_taken_too_much_gives_it_back(shared, monkeypatch):
+    return_to_queues = FairConsumer.return_to_queues
+
+    async def return_slowly(self, ids):
+        """The reward's process becomes free while Redis has not answered yet."""
+        await return_to_queues(self, ids)
+        await asyncio.sleep(0.7)
+
+    monkeypatch.setattr(FairConsumer, "return_to_queues", return_slowly)
     async with shared as pool:
         await pool.start_workers(pool.reward("blocks"))
         await pool.score(flooding := pool.client(), samples("quick", 300))

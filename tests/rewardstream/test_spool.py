@@ -1,10 +1,12 @@
 """The copy of a checked file, from which `score` takes its samples."""
 
 import contextlib
+import os
 from itertools import chain
 
 import pytest
 
+from infra.errors import InputError
 from infra.messages.codec import EncodedSample, encode, encode_submission
 from infra.messages.sample import Sample
 from infra.messages.types import SampleMeta, Trajectory
@@ -45,3 +47,9 @@ def test_an_encoded_sample_gives_the_same_entry_as_the_sample_itself(chosen, tok
     meta, sample = SampleMeta(id="a.0", kind="client", chosen=chosen), Sample(response="b\ud83d", branches=branches)
     expected = encode(Trajectory(meta=meta, sample=sample, tokens=tokens))
     assert encode_submission(meta, EncodedSample.of(sample), tokens) == expected
+
+
+def test_a_pipe_is_refused_because_it_cannot_be_read_twice(tmp_path):
+    os.mkfifo(pipe := tmp_path / "rows.jsonl")
+    with contextlib.closing(spool.SampleSpool(pipe)) as samples, pytest.raises(InputError, match="is a pipe"):
+        next(samples.read())
