@@ -18,20 +18,22 @@ def block_with(language, text):
     return next(block.text for block in blocks(language) if text in block.text)
 
 
-async def roll_out(model, folder, agents, *policies):
+async def roll_out(model, folder, agents, *policies, prompt="2+2?"):
     config = load_config(write_project(folder, model, agents=agents, rollout={}))
     async with rollouts(model, config=config) as runner:
-        done = [await runner.run(SAMPLE_META, Row(prompt="2+2?", ground_truth="4"), policy) for policy in policies]
+        done = [await runner.run(SAMPLE_META, Row(prompt=prompt, ground_truth="4"), policy) for policy in policies]
     assert [trajectory.error for trajectory in done] == [None] * len(done)
     return [trajectory.sample for trajectory in done]
 
 
 @pytest.mark.slow
-async def test_the_program_reports_its_reward(real_model, tmp_path):
+@pytest.mark.parametrize("prompt", ["2+2?", [{"role": "user", "content": "2+2?"}]], ids=["text", "chat"])
+async def test_the_program_reports_its_reward(real_model, tmp_path, prompt):
     write_code(tmp_path / "my_agent.py", block_with("python", "json.load(sys.stdin)"))
     agents = YAML(typ="safe").load(block_with("yaml", "my_agent.py"))["agents"]
     agents["mine"]["kwargs"]["run"][0] = sys.executable
-    samples = await roll_out(real_model, tmp_path, agents, Script(real_model, "4"), Script(real_model, "5"))
+    policies = Script(real_model, "4"), Script(real_model, "5")
+    samples = await roll_out(real_model, tmp_path, agents, *policies, prompt=prompt)
     assert [environment(sample).values for sample in samples] == [[1], [0]]
 
 
