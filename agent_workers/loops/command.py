@@ -56,7 +56,10 @@ class CommandLoop:
 
 
 def _crash(status: int, standard_error: str, reward: float | None) -> AgentCrash:
-    ending = standard_error.strip()[-_ENDING_CHARACTERS:]
+    whole = standard_error.strip()
+    ending = whole[-_ENDING_CHARACTERS:]
+    if ending != whole:  # Start with a whole line, if there is one.
+        ending = ending.partition("\n")[2].lstrip() or ending
     message = f"its program {describe_exit(status)}" + (ending and f". Its standard error ends: {ending}")
     return AgentCrash(message, standard_error if len(standard_error) > _ENDING_CHARACTERS else None, reward)
 

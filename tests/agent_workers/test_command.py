@@ -129,6 +129,7 @@ async def test_a_crash_fails_its_own_sample_and_keeps_the_conversation(run):
     good, bad = sorted(await run(code, count=2), key=lambda trajectory: trajectory.status == "failed")
     assert (good.status, bad.status, bad.tokens) == ("generated", "failed", b"")
     assert "exited with status 1" in bad.error and bad.error.endswith('KeyError: "the agent\'s bug"')
+    assert "Its standard error ends: Traceback" in bad.error, "the long line before it is left out whole"
     assert bad.sample.messages == [user("a?"), assistant("Yes.")] and "FileExistsError" not in bad.error[:60]
 
 
