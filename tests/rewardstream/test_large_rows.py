@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from infra.archive_values import with_large_values
 from infra.errors import InputError, RunError
 from infra.messages.codec import dead_letter, decode, encode
 from infra.messages.large_values import take_out
@@ -132,8 +133,9 @@ async def test_a_large_prompt_reaches_agents_managers_the_journal_and_rescore(ru
     assert list(read_archive(again)) == list(read_archive(archive))
     trajectory, score = journal.read(1).groups[1][0]
     failed = replace(trajectory, status="failed"), replace(score, status="failed", reward=None, error="it crashed")
-    write_failures(again, [[ScoredTrajectory(*failed)]])
-    assert read_jsonl(again)[0]["messages"] == sample.messages[:1] + trajectory.sample.messages[1:]
+    write_failures(again, 1, [[ScoredTrajectory(*failed)]], is_archived=True)
+    whole = with_large_values(read_jsonl(again)[0], run.folder)
+    assert whole["messages"] == sample.messages[:1] + trajectory.sample.messages[1:]
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(InputError, match="large values are damaged"):
         journal.read(1)
