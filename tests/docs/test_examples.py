@@ -298,6 +298,8 @@ CHEAP = re.compile(r"echo |rewardstream (init|score) ")
 def test_cheap_commands_run(snippet, tmp_path):
     write_jsonl(tmp_path / "responses.jsonl", [{"response": "4", "ground_truth": "4"}])
     write_code(tmp_path / "rewards.py", (QUICKSTART / "rewards.py").read_text())
+    (archive := tmp_path / "runs/quickstart/archive").mkdir(parents=True)
+    write_jsonl(archive / "000001.jsonl", [{"response": "4", "ground_truth": "4", "archive_format": 1}])
     variables = os.environ | {"PATH": f"{Path(REWARDSTREAM).parent}{os.pathsep}{os.environ['PATH']}"}
     for line in (line.text for line in lines_of(snippet) if CHEAP.match(line.text)):
         done = subprocess.run(line, shell=True, cwd=tmp_path, env=variables, capture_output=True, text=True)
