@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -81,7 +82,8 @@ def with_us(case):
     kind, info = replies.pop()
     assert kind == "loaded", f"{case['use']}: {info}"
     inputs = [pack([row, {}]) for row in case["rows"]]
-    executor.handle("calls", list(enumerate([inputs] if info["takes_many"] else [[each] for each in inputs])))
+    for number, call in enumerate([inputs] if info["takes_many"] else [[each] for each in inputs]):
+        executor.handle("calls", [time.monotonic(), [(number, call, b"")]])
     return [result.error or result.value for reply in replies for result in reply[-1]]
 
 
