@@ -49,7 +49,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 """What one process may ask the other to do. The first argument is an object of the process that is asked."""
 
 
-class Endpoint:
+class BoundaryEnd:
     """The part that the tests' end and the solution's end have in common."""
 
     def __init__(self, reader: BinaryIO, writer: BinaryIO, pickled: Callable[[Any], bytes | None] | None) -> None:

@@ -10,7 +10,7 @@ import sys
 from infra.sandbox.inside.host import limit_file_size
 from infra.sandbox.inside.untrusted import compile_source, new_module
 from reward_workers.builtins.code.inside.boundary.console import connect_to
-from reward_workers.builtins.code.inside.boundary.endpoint import Endpoint
+from reward_workers.builtins.code.inside.boundary.endpoint import BoundaryEnd
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def run_solution(source: str, prelude: dict[str, str]) -> ModuleType:
     return module
 
 
-class SolutionSide(Endpoint):
+class SolutionSide(BoundaryEnd):
     """The solution's end of the boundary."""
 
     def __init__(self, reader: BinaryIO, writer: BinaryIO) -> None:

@@ -7,7 +7,7 @@ import sys
 from types import BuiltinMethodType, MethodType, ModuleType, SimpleNamespace
 
 from reward_workers.builtins.code.inside.boundary.console import Console
-from reward_workers.builtins.code.inside.boundary.endpoint import Endpoint
+from reward_workers.builtins.code.inside.boundary.endpoint import BoundaryEnd
 from reward_workers.builtins.code.inside.boundary.operators import Operators
 from reward_workers.builtins.code.inside.boundary.plain_types import type_name
 from reward_workers.builtins.code.inside.boundary.proxies import SPECIAL_ATTRIBUTES, SPECIAL_METHODS
@@ -25,7 +25,7 @@ _ENDING_ERRORS = (StopIteration, StopAsyncIteration, SystemExit, KeyboardInterru
 _SKIPS = {"Skipped", "SkipTest", "XFailed"}  # The solution can keep one that it has seen, and raise it in a later test.
 
 
-class TestsSide(Endpoint):
+class TestsSide(BoundaryEnd):
     """The tests' end of the boundary."""
 
     def __init__(
