@@ -20,7 +20,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from playwright.sync_api import Browser, sync_playwright
+from playwright.sync_api import Browser, Page, sync_playwright
 
 from benchmarks.processes import COMMAND
 from benchmarks.report import REPEATS, row
@@ -131,21 +131,41 @@ def prepare(run: Path, steps: int) -> None:
         print(f"{steps} steps: indexed after {seconds:.0f} s, in {peak_megabytes(pid):.0f} MB", file=sys.stderr)
 
 
-def measure(browser: Browser, run: Path) -> dict[str, list[float]]:
-    """Open each view in a new tab of a new server, so that nothing but the index and Plotly's file is cached."""
-    results: dict[str, list[float]] = {}
-    for _ in range(REPEATS):
+def measure(browser: Browser, run: Path) -> dict[str, float]:
+    """Open each view in a new tab, and from a page that is open. Each way gets a new server, with nothing cached."""
+    results: dict[str, float] = {}
+    for way, open_view in (("in a new tab", in_a_new_tab), ("by a click", by_a_click)):
         with dashboard(run) as (url, pid), browser.new_context() as context:
             key = get(f"{url}page/sample?id=train-7.0")["prompt_key"]
-            for name, (address, sign) in [("the first visit", VIEWS["the overview"]), *VIEWS.items()]:
-                with context.new_page() as page:
-                    page.goto(f"{url}#{address.format(key=key)}", wait_until="commit")
-                    shown = page.wait_for_function(
-                        "sign => document.querySelector(sign) && performance.now()", arg=sign
-                    )
-                    results.setdefault(f"seconds for {name}", []).append(shown.json_value() / 1000)
-            results.setdefault("the server's peak MB", []).append(peak_megabytes(pid))
+            page = context.new_page()
+            results.setdefault("seconds for the first visit", load(page, url, VIEWS["the overview"][1]))
+            for name, (address, sign) in VIEWS.items():
+                page.evaluate("location.hash = 'settings'")
+                page.wait_for_selector(".settings-view")
+                results[f"seconds for {name}, {way}"] = open_view(page, f"{url}#{address.format(key=key)}", sign)
+            results["the server's peak MB"] = max(peak_megabytes(pid), results.pop("the server's peak MB", 0))
     return results
+
+
+def in_a_new_tab(page: Page, url: str, sign: str) -> float:
+    with page.context.new_page() as tab:
+        return load(tab, url, sign)
+
+
+def by_a_click(page: Page, url: str, sign: str) -> float:
+    began: float = page.evaluate("url => (location.href = url, performance.now() / 1000)", url)
+    return shown_at(page, sign) - began
+
+
+def load(page: Page, url: str, sign: str) -> float:
+    page.goto(url, wait_until="commit")
+    return shown_at(page, sign)
+
+
+def shown_at(page: Page, sign: str) -> float:
+    """Wait for an element, and return the seconds since the page began to load."""
+    shown = page.wait_for_function("sign => document.querySelector(sign) && performance.now()", arg=sign)
+    return float(shown.json_value()) / 1000
 
 
 def main() -> None:
@@ -155,6 +175,7 @@ def main() -> None:
             prepare(run, steps)
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-            long, short = (measure(browser, run) for run in runs.values())
-    for name, values in long.items():
-        row(f"The dashboard on {STEPS * GROUPS * GROUP_SIZE:,} samples, {name}", values, "a tenth of them", short[name])
+            rounds = [[measure(browser, run) for run in runs.values()] for _ in range(REPEATS)]
+    for name in rounds[0][0]:
+        long, short = zip(*([each[name] for each in both] for both in rounds), strict=True)
+        row(f"The dashboard on {STEPS * GROUPS * GROUP_SIZE:,} samples, {name}", long, "a tenth of them", short)
