@@ -17,7 +17,7 @@ from trainer.engine.forward.head import logits_of
 from trainer.engine.forward.packing import plain_packs, shared_packs
 from trainer.engine.forward.passes import accept_trees, hidden_states, own_logits
 
-_GROUP = [TrainingSample.made_up([1, 2, 3], response) for response in ([4, 5, 6, 7, 4], [8, 9, 10, 11])]
+_PROMPT, _REPLIES = (1, 2, 3), ((4, 5, 6, 7, 4), (9, 8, 10, 11))
 _TOKENS = 12
 """All ids of the trial are below this number."""
 _WINDOWS = ("sliding_window", "attention_chunk_size", "floor_scale")
@@ -55,7 +55,7 @@ def abilities_of(model: Any) -> Abilities:
 
 def _try(model: Any) -> Abilities:
     stand_in = _stand_in(model, short_windows=True)
-    [alone] = plain_packs(_GROUP[1])
+    [alone] = plain_packs(_group_for(model)[1])
     indexes = alone.samples[0].predictors
     expected = own_logits(stand_in, alone, [], indexes)
     try:
@@ -71,12 +71,19 @@ def _try(model: Any) -> Abilities:
     return Abilities(has_plain_head, expected.shape[-1], takes_trees, beyond_window)
 
 
+def _group_for(model: Any) -> list[TrainingSample]:
+    """Returns two samples with one prompt. Their ids fit even the smallest vocabulary."""
+    vocabulary = model.config.get_text_config().vocab_size
+    prompt, *replies = ([token % vocabulary for token in ids] for ids in (_PROMPT, *_REPLIES))
+    return [TrainingSample.made_up(prompt, reply) for reply in replies]
+
+
 def _takes_trees(stand_in: Any, expected: Tensor) -> bool:
     kinds = getattr(stand_in.config.get_text_config(), "layer_types", None) or ()
     if not _KNOWN_LAYERS.issuperset(kinds):
         return False
     accept_trees(stand_in)
-    [pack] = shared_packs([_GROUP], 100)
+    [pack] = shared_packs([_group_for(stand_in)], 100)
     try:
         return _close(own_logits(stand_in, pack, [], pack.samples[1].predictors), expected)
     except (AssertionError, IndexError, RuntimeError, TypeError, ValueError):
