@@ -140,7 +140,7 @@ def test_a_mixer_never_gets_more_tokens_than_the_pack_has():
 
 
 def test_a_model_with_very_few_tokens_shares_its_prompts():
-    assert Policy(make_family("llama", vocab_size=5), RolloutSettings(), 4096).shares_prompts
+    assert Policy(make_family("llama", vocab_size=10), RolloutSettings(), 4096).shares_prompts
 
 
 def test_a_window_that_only_the_models_mask_knows_keeps_longer_paths_out_of_packs(monkeypatch):
