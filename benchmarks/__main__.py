@@ -4,37 +4,19 @@ import importlib
 import os
 import sys
 
-from benchmarks.report import HEADER
+from benchmarks.support.report import HEADER
 
-USUAL = (
-    "scoring",
-    "scaling",
-    "sharing",
-    "code_tests",
-    "gateway",
-    "reward_model",
-    "quickstart",
-    "credit",
-    "distillation",
-    "overlap",
-    "stragglers",
-    "stragglers_quickstart",
-    "trainer_step",
-    "trees",
-    "packing",
-    "sharded_loading",
-    "whole_step",
-    "weights",
-    "memory",
-    "dashboard",
-    "large_rows",
-    "large_data",
-)
-NAMES = (*USUAL, "gpu")
+FOLDERS = {
+    "services": "scoring scaling sharing code_tests gateway reward_model memory dashboard",
+    "runs": "quickstart credit distillation overlap stragglers stragglers_quickstart "
+    "whole_step weights large_rows large_data",
+    "engine": "trainer_step trees packing sharded_loading gpu",
+}
+MODULES = {name: f"benchmarks.{folder}.{name}" for folder, names in FOLDERS.items() for name in names.split()}
 
-if unknown := set(sys.argv[1:]).difference(NAMES):
-    sys.exit(f"there is no benchmark {min(unknown)!r}. They are {', '.join(NAMES)}")
+if unknown := set(sys.argv[1:]).difference(MODULES):
+    sys.exit(f"there is no benchmark {min(unknown)!r}. They are {', '.join(MODULES)}")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the peers are installed, and so are compiled
 print(HEADER)
-for name in sys.argv[1:] or USUAL:
-    importlib.import_module(f"benchmarks.{name}").main()
+for name in sys.argv[1:] or [name for name in MODULES if name != "gpu"]:
+    importlib.import_module(MODULES[name]).main()

@@ -11,7 +11,7 @@ import msgpack
 import numpy as np
 import redis
 
-from benchmarks.rewards import compute_score
+from benchmarks.support.rewards import compute_score
 
 STREAM, SCORES = "rs:{bench}:trajectories", "rs:{bench}:scores"
 FINISH = """

@@ -18,8 +18,8 @@ import verl
 from hydra import compose, initialize_config_dir
 from verl.experimental.reward_loop import RewardLoopManager
 
-from benchmarks.processes import memory_of
-from benchmarks.workload import JUDGED, PROMPT_TOKENS, latencies, token_ids
+from benchmarks.support.processes import memory_of
+from benchmarks.support.workload import JUDGED, PROMPT_TOKENS, latencies, token_ids
 
 
 def batch_of(source: str, count: int) -> Any:

@@ -6,9 +6,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import long_tail
-from benchmarks.quickstart import run
-from benchmarks.report import REPEATS, row
+from benchmarks.support import long_tail
+from benchmarks.runs.quickstart import run
+from benchmarks.support.report import REPEATS, row
 
 _AGENTS = {"waits": {"use": f"{long_tail.__file__}:long_tail"}}
 DELAYED = (f"agents={json.dumps(_AGENTS)}", "trainer.lookahead=2", "trainer.max_staleness=64")

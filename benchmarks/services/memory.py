@@ -5,9 +5,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.processes import COMMAND, memory_of, watched
-from benchmarks.report import row
-from benchmarks.streams import KEYS, bench
+from benchmarks.support.processes import COMMAND, memory_of, watched
+from benchmarks.support.report import row
+from benchmarks.support.streams import KEYS, bench
 from rewardstream import Client, Sample
 
 CHUNK = 10_000

@@ -16,10 +16,10 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.processes import COMMAND
-from benchmarks.report import REPEATS, row
+from benchmarks.support.processes import COMMAND
+from benchmarks.support.report import REPEATS, row
 
-EXAMPLE = Path(__file__).parents[1] / "examples/distillation/config.yaml"
+EXAMPLE = Path(__file__).parents[2] / "examples/distillation/config.yaml"
 TARGET, WINDOW = 0.9, 128
 """The task is learned when this share of the last so many training samples is right."""
 MAX_SAMPLES = 2560

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.processes import COMMAND, memory_of
-from benchmarks.report import row
+from benchmarks.support.processes import COMMAND, memory_of
+from benchmarks.support.report import row
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELEASE = "d2020d6"
@@ -87,7 +87,7 @@ def _is_producer(process: psutil.Process) -> bool:
 def main() -> None:
     with tempfile.TemporaryDirectory() as name, tempfile.TemporaryDirectory() as release:
         source = subprocess.run(
-            ["git", "archive", RELEASE], cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True
+            ["git", "archive", RELEASE], cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True
         )
         subprocess.run(["tar", "x", "-C", release], input=source.stdout, check=True)
         compileall.compile_dir(release, quiet=2)

@@ -1,7 +1,7 @@
 """One reward worker and eight, on a reward that waits 20 ms."""
 
-from benchmarks.report import REPEATS, row
-from benchmarks.streams import bench
+from benchmarks.support.report import REPEATS, row
+from benchmarks.support.streams import bench
 
 
 def main() -> None:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.callers import through_clients, through_score, without_redis
 from benchmarks.peers import on_rq
-from benchmarks.processes import memory_of, peer_command, result_in
-from benchmarks.report import REPEATS, row
-from benchmarks.streams import REWARDS, bench, entries
-from benchmarks.workload import JUDGED, MODEL, latencies
+from benchmarks.support.callers import through_clients, through_score, without_redis
+from benchmarks.support.processes import memory_of, peer_command, result_in
+from benchmarks.support.report import REPEATS, row
+from benchmarks.support.streams import REWARDS, bench, entries
+from benchmarks.support.workload import JUDGED, MODEL, latencies
 
 TRIVIAL = 30_000
 
@@ -58,7 +58,7 @@ def verl(command: list[str]) -> Figures:
     from huggingface_hub import snapshot_download
 
     model, began = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"]), time.time()
-    script = Path(__file__).parent / "peers/on_verl.py"
+    script = Path(__file__).parents[1] / "peers/on_verl.py"
     done = subprocess.run([*command, script, model, REWARDS], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)

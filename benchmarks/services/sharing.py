@@ -9,8 +9,8 @@ from itertools import islice
 
 import numpy as np
 
-from benchmarks.report import REPEATS, row
-from benchmarks.streams import KEYS, Bench, bench, samples
+from benchmarks.support.report import REPEATS, row
+from benchmarks.support.streams import KEYS, Bench, bench, samples
 from infra.messages.sample import Sample, sample_kwargs
 from infra.messages.values import pack, unpack
 from rewardstream import Client
@@ -31,7 +31,7 @@ def flood(url: str, file: str) -> None:
 
 def start_flood(on: Bench, batch: list[Sample]) -> "subprocess.Popen[bytes]":
     (file := on.folder / "flood").write_bytes(pack([sample_kwargs(sample) for sample in batch]))
-    return on.start([sys.executable, "-m", "benchmarks.sharing", on.url, str(file)])
+    return on.start([sys.executable, "-m", "benchmarks.services.sharing", on.url, str(file)])
 
 
 def backlog(on: Bench) -> int:

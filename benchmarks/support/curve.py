@@ -1,4 +1,7 @@
-"""Learning curves as SVG. `python -m benchmarks.curve REWARD METRICS_FILE...` prints one with a line for each run."""
+"""Learning curves as SVG.
+
+`python -m benchmarks.support.curve REWARD METRICS_FILE...` prints a chart with a line for each run.
+"""
 
 import json
 import sys

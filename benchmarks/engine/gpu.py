@@ -17,9 +17,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from benchmarks import reward_model
-from benchmarks.report import REPEATS, row
-from benchmarks.trainer_step import Samples, learner_for, make_batch, our_backward, plain_backward, seconds
+from benchmarks.engine.trainer_step import Samples, learner_for, make_batch, our_backward, plain_backward, seconds
+from benchmarks.services import reward_model
+from benchmarks.support.report import REPEATS, row
 from infra.errors import InputError
 from infra.models.loading import best_device
 from infra.settings.attention import AttentionName

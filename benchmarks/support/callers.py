@@ -9,8 +9,8 @@ import time
 from itertools import cycle, islice
 from pathlib import Path
 
-from benchmarks.processes import COMMAND
-from benchmarks.streams import REWARDS, Bench, samples
+from benchmarks.support.processes import COMMAND
+from benchmarks.support.streams import REWARDS, Bench, samples
 from rewardstream import Client
 
 _CALLED = 16_384

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from benchmarks.report import REPEATS, row
+from benchmarks.support.report import REPEATS, row
 from infra.models.loading import best_device, compute_dtype
 from rewardstream import Client, Sample
 

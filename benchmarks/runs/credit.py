@@ -11,9 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import letter_game
-from benchmarks.processes import COMMAND
-from benchmarks.report import REPEATS, row
+from benchmarks.support import letter_game
+from benchmarks.support.processes import COMMAND
+from benchmarks.support.report import REPEATS, row
 
 TARGET, WINDOW_STEPS = 0.9, 4
 """The game is learned when the mean return of that many steps in a row reaches the target."""

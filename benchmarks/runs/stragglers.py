@@ -11,9 +11,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from benchmarks import letter_game, long_tail
-from benchmarks.processes import COMMAND, watched
-from benchmarks.report import REPEATS, row
+from benchmarks.support import letter_game
+from benchmarks.support import long_tail
+from benchmarks.support.processes import COMMAND, watched
+from benchmarks.support.report import REPEATS, row
 
 GROUPS, GROUP_SIZE, STEPS = 8, 4, 200
 EVEN_SECONDS, EVEN_STALENESS, EVEN_STEPS = 2.0, 4, 50

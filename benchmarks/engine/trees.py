@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.report import REPEATS, row
-from benchmarks.trainer_step import Samples, learner_for, our_backward, plain_backward, seconds
-from benchmarks.workload import MODEL
+from benchmarks.engine.trainer_step import Samples, learner_for, our_backward, plain_backward, seconds
+from benchmarks.support.report import REPEATS, row
+from benchmarks.support.workload import MODEL
 from infra.messages.tokens import Tokens
 from infra.models.loading import CPU, best_device, load_model
 from trainer.batches.samples import TrainingSample

@@ -15,8 +15,8 @@ from typing import Any
 import hiredis
 import redis
 
-from benchmarks.processes import COMMAND
-from benchmarks.workload import MODEL, PROMPT_TOKENS, RESPONSE_TOKENS, latencies, token_ids
+from benchmarks.support.processes import COMMAND
+from benchmarks.support.workload import MODEL, PROMPT_TOKENS, RESPONSE_TOKENS, latencies, token_ids
 from infra.messages.codec import encode
 from infra.messages.sample import Sample
 from infra.messages.tokens import Tokens

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import letter_game
-from benchmarks.processes import COMMAND
-from benchmarks.report import row
-from benchmarks.streams import REWARDS, bench
+from benchmarks.support import letter_game
+from benchmarks.support.processes import COMMAND
+from benchmarks.support.report import row
+from benchmarks.support.streams import REWARDS, bench
 
 GROUPS, GROUP_SIZE, STEPS, TEST_BYTES = 32, 16, 2, 2 * 2**20
 ROLES = {"trainer": "The trainer", "agent-worker": "The agent worker", "reward-worker": "The reward worker"}

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from agent_workers.generation import Completion, GenerationRequest
 from agent_workers.rollout import RolloutRunner
-from benchmarks.report import REPEATS, row
+from benchmarks.support.report import REPEATS, row
 from infra import descriptors
 from infra.messages.types import Row, SampleMeta
 from infra.models.chat import PromptEncoder

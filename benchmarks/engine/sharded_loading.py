@@ -14,8 +14,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from benchmarks.report import row
-from benchmarks.workload import MODEL
+from benchmarks.support.report import row
+from benchmarks.support.workload import MODEL
 from infra.processes import give_back_free_memory
 from infra.settings.schema import RolloutSettings, TrainerSettings
 from trainer.engine.model import TrainedModel

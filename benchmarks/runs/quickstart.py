@@ -11,10 +11,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.curve import learning_curve
-from benchmarks.processes import COMMAND, peer_command, result_in, watched
-from benchmarks.report import REPEATS, number, row
-from benchmarks.workload import MODEL
+from benchmarks.support.curve import learning_curve
+from benchmarks.support.processes import COMMAND, peer_command, result_in, watched
+from benchmarks.support.report import REPEATS, number, row
+from benchmarks.support.workload import MODEL
 from rewardstream.launcher.cores import thread_environment, usable_cores
 
 TRL_STEPS = 2  # its steps all cost the same
@@ -56,7 +56,7 @@ def main() -> None:
             found["early"].append(statistics.mean(line["time/step"] for line in steps[1:10]))
             found["memory"].append(peak)
             if command:
-                script = Path(__file__).parent / "peers/on_trl.py"
+                script = Path(__file__).parents[1] / "peers/on_trl.py"
                 variables = thread_environment(usable_cores())  # what `run` gives its roles
                 trl = watched([*command, script, MODEL, folder, str(TRL_STEPS)], every=1, variables=variables)
                 found["trl memory"].append(trl.peak_memory)

@@ -22,8 +22,8 @@ from typing import Any
 
 from playwright.sync_api import Browser, Page, sync_playwright
 
-from benchmarks.processes import COMMAND
-from benchmarks.report import REPEATS, row
+from benchmarks.support.processes import COMMAND
+from benchmarks.support.report import REPEATS, row
 from infra.messages.sample import Sample
 from infra.messages.types import SampleMeta, ScoreMessage, Trajectory
 from infra.output import OutputFolder

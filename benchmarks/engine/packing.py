@@ -7,8 +7,8 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
-from benchmarks.report import row
-from benchmarks.trainer_step import SETTINGS, make_batch
+from benchmarks.engine.trainer_step import SETTINGS, make_batch
+from benchmarks.support.report import row
 from infra.settings.schema import RolloutSettings
 from trainer.batches.samples import TrainingGroup, TrainingSample
 from trainer.engine.forward.policy import Policy

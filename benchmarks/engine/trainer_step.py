@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.report import REPEATS, row
-from benchmarks.workload import MODEL
+from benchmarks.support.report import REPEATS, row
+from benchmarks.support.workload import MODEL
 from infra.messages.tokens import Tokens
 from infra.models.loading import CPU, best_device, compute_dtype, load_model
 from infra.settings.attention import AttentionName

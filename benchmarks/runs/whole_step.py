@@ -10,9 +10,9 @@ from typing import Any
 
 import transformers
 
-from benchmarks.processes import COMMAND, peer_command, result_in, watched
-from benchmarks.report import REPEATS, row
-from benchmarks.workload import MODEL
+from benchmarks.support.processes import COMMAND, peer_command, result_in, watched
+from benchmarks.support.report import REPEATS, row
+from benchmarks.support.workload import MODEL
 from rewardstream.launcher.cores import thread_environment, usable_cores
 
 PROMPT_TOKENS = REPLY_TOKENS = 256
@@ -80,7 +80,7 @@ def trl(command: list[str], folder: Path, settings: dict[str, Any], micro_batch:
     work: dict[str, Any] = {"max_steps": STEPS, "num_generations": GROUP_SIZE, "max_completion_length": REPLY_TOKENS}
     # TRL also ends a reply at the chat template's own token for the end of a turn.
     work |= {"generation_kwargs": {"min_new_tokens": REPLY_TOKENS}}
-    script, options = Path(__file__).parent / "peers/on_trl_step.py", settings | batch | work
+    script, options = Path(__file__).parents[1] / "peers/on_trl_step.py", settings | batch | work
     variables = thread_environment(usable_cores())  # what `run` gives its roles
     finished = watched([*command, script, folder, json.dumps(options)], every=1, variables=variables)
     return result_in(finished.output), finished.peak_memory

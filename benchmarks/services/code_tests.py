@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.report import REPEATS, row
+from benchmarks.support.report import REPEATS, row
 from infra.sandbox.bubblewrap import bubblewrap_options
 from reward_workers.builtins.code.reward import Code
 from rewardstream import Sample

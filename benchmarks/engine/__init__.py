@@ -1,0 +1,1 @@
+"""Benchmarks of the trainer's engine, without Redis."""

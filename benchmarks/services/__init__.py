@@ -1,0 +1,1 @@
+"""Benchmarks of the reward workers, the gateway and the dashboard, without a trainer."""
