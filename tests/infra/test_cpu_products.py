@@ -8,7 +8,7 @@ import torch
 from agent_workers.backends.sampler import Sampler
 from agent_workers.generation import GenerationRequest
 from infra.messages.tokens import Tokens
-from infra.models import cpu_products
+from infra.models.forward import cpu_products
 from infra.settings.schema import RolloutSettings
 from tests.support.families import make_family
 from tests.support.learning import distance, flat, make_learner
