@@ -25,7 +25,8 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "TRL in fp32": {"bf16": False, "model_init_kwargs": {"dtype": "float32"}},
     "TRL with bf16 weights": {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}},
 }
-TRL_MICRO_BATCH = 4
+MICRO_BATCH = 4
+"""The number of samples in a forward pass, on both sides."""
 
 REWARD = '''import zlib
 
@@ -55,7 +56,7 @@ def write_project(folder: Path) -> None:
     assert {length(prompt) for prompt in prompts} == {PROMPT_TOKENS}
     (folder / "train.jsonl").write_text("".join(json.dumps({"prompt": chat(prompt)}) + "\n" for prompt in prompts))
     (folder / "rewards.py").write_text(REWARD)
-    config = {
+    config: dict[str, Any] = {
         "output": "output",
         "model": {"name": str(folder / "model")},
         "data": {"train": "train.jsonl"},
@@ -64,6 +65,7 @@ def write_project(folder: Path) -> None:
         # Without staleness, a step's time includes the generation of its own samples.
         "trainer": {"steps": STEPS, "groups_per_step": 1, "max_staleness": 0, "learning_rate": LEARNING_RATE},
     }
+    config["trainer"]["micro_batch_tokens"] = PROMPT_TOKENS + MICRO_BATCH * REPLY_TOKENS
     (folder / "config.yaml").write_text(json.dumps(config))
 
 
@@ -93,7 +95,7 @@ def main() -> None:
         for _ in range(REPEATS):
             found["ours"].append(ours(folder))
             for peer, settings in TRL_SETTINGS.items() if command else ():
-                found[peer].append(trl(command, folder, settings, TRL_MICRO_BATCH))
+                found[peer].append(trl(command, folder, settings, MICRO_BATCH))
     work = f"A whole step on {GROUP_SIZE} samples of {PROMPT_TOKENS} + {REPLY_TOKENS} tokens"
     for column, unit in enumerate(("s", "peak MB")):
         for peer in TRL_SETTINGS:
