@@ -8,7 +8,7 @@ from benchmarks.support.report import HEADER
 
 FOLDERS = {
     "services": "scoring scaling sharing code_tests gateway reward_model memory dashboard",
-    "runs": "quickstart credit distillation overlap stragglers stragglers_quickstart "
+    "training": "quickstart credit distillation overlap stragglers stragglers_quickstart "
     "whole_step weights large_rows large_data",
     "engine": "trainer_step trees packing sharded_loading gpu",
 }

@@ -11,8 +11,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from benchmarks.support import letter_game
-from benchmarks.support import long_tail
+from benchmarks.support import letter_game, long_tail
 from benchmarks.support.processes import COMMAND, watched
 from benchmarks.support.report import REPEATS, row
 

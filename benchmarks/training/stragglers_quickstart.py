@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.support import long_tail
-from benchmarks.runs.quickstart import run
 from benchmarks.support.report import REPEATS, row
+from benchmarks.training.quickstart import run
 
 _AGENTS = {"waits": {"use": f"{long_tail.__file__}:long_tail"}}
 DELAYED = (f"agents={json.dumps(_AGENTS)}", "trainer.lookahead=2", "trainer.max_staleness=64")

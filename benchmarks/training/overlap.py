@@ -5,9 +5,9 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.runs.quickstart import run
 from benchmarks.support.report import REPEATS, row
 from benchmarks.support.streams import REWARDS
+from benchmarks.training.quickstart import run
 
 WARM_UP, STEPS = 2, 6
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.runs.quickstart import run
 from benchmarks.support.report import REPEATS, row
+from benchmarks.training.quickstart import run
 from infra.weights.remote.bucket import Bucket
 from infra.weights.remote.codec import encode
 from infra.weights.remote.downloader import Downloader
