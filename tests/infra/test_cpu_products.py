@@ -38,6 +38,24 @@ def test_a_layer_gives_the_same_output_and_gradients(rows, has_bias, is_frozen):
     assert torch.allclose(*results, atol=1e-3)
 
 
+@pytest.mark.parametrize("rows", [5, 100])
+@pytest.mark.parametrize("out_features", [9, 80])
+def test_onednn_gets_no_second_operand_with_gaps(monkeypatch, rows, out_features):
+    product, operands = torch.ops.mkldnn._linear_pointwise, []
+
+    def recorded(first, second, *options):
+        operands.append(second)
+        return product(first, second, *options)
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", recorded)
+    cpu_products.speed_up_linear_layers(layer := torch.nn.Linear(70, out_features, bias=False))
+    last_positions = torch.randn(rows, 3, 70, requires_grad=True)[:, -1:]
+    output = layer(last_positions)
+    output.backward(torch.randn(rows, 3, out_features)[:, -1:])
+    assert torch.allclose(output, last_positions @ layer.weight.T, atol=1e-4)
+    assert operands and all(operand.is_contiguous() or operand.T.is_contiguous() for operand in operands)
+
+
 def test_the_trainer_gets_the_same_gradient(monkeypatch):
     def gradient():
         policy = make_learner(make_model()).policy

@@ -75,8 +75,11 @@ def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right.T`."""
     is_swapped = len(left) in _FEW_ROWS
-    operands = (right, left) if is_swapped else (left, right)
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(*operands, None, "none", [], "")
+    first, second = (right, left) if is_swapped else (left, right)
+    if not second.T.is_contiguous():
+        # oneDNN is hundreds of times slower if this operand has gaps, as a slice of each sequence's last position has.
+        second = second.contiguous()
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(first, second, None, "none", [], "")
     return product.T.contiguous() if is_swapped else product
 
 
