@@ -7,7 +7,7 @@ import pytest
 from infra.streams.fair_consumer import FairConsumer
 from infra.streams.shares import ShareLedger
 from producers.clients import connection
-from reward_workers import worker
+from reward_workers import withdrawal, worker
 from rewardstream.configs import config_of
 from rewardstream.status.snapshot import take_snapshot
 from tests.support.processes import eventually
@@ -147,7 +147,9 @@ async def test_status_and_the_autoscaler_see_the_entries_in_the_queues(shared, r
         assert pool.server.client.llen(pool.keys.queued(pool.keys.trajectories, "pool:default")) in (99, 100)
 
 
-async def test_a_client_that_is_alone_needs_no_queue(shared):
+async def test_a_client_that_is_alone_needs_no_queue(shared, monkeypatch):
+    # On a busy machine, the worker would return its surplus, which also makes a queue.
+    monkeypatch.setattr(withdrawal, "_SURPLUS_SECONDS", 60)
     async with shared as pool:
         await pool.start_workers(pool.reward("waits", concurrency=8))
         assert await pool.score(pool.client(), samples("alone", 300)) == [1] * 300
