@@ -106,6 +106,26 @@ async def test_steps_go_on_during_a_checkpoint_and_the_journal_stays_until_it_is
     assert (names(tmp_path / "out/journal"), names(tmp_path / "out/checkpoints")) == ([], ["000002", "000004"])
 
 
+async def test_only_a_checkpoint_that_training_does_not_wait_for_is_copied(run, monkeypatch):
+    begin, save, live, are_copies = checkpoint.CheckpointWriter.begin, checkpoint.save_file, set(), []
+
+    def note_and_begin(self, *args, **kwargs):
+        for parameter in self._learner.trained.values():
+            live.update(tensor.data_ptr() for tensor in (parameter, *self._learner.optimizer.state[parameter].values()))
+        return begin(self, *args, **kwargs)
+
+    def note_and_save(tensors, *args, **kwargs):
+        are_copies.append({tensor.data_ptr() not in live for tensor in tensors.values()})
+        save(tensors, *args, **kwargs)
+
+    monkeypatch.setattr(checkpoint.CheckpointWriter, "begin", note_and_begin)
+    monkeypatch.setattr(checkpoint, "save_file", note_and_save)
+    run.configure(range(8), "trainer.steps=3")
+    run.config = run.config.changed(trainer=run.config.trainer.model_copy(update={"checkpoint_every": 2}))
+    await run.train()
+    assert are_copies == [{True}, {True}, {False}, {False}]
+
+
 @pytest.mark.slow
 async def test_a_slow_publication_is_overtaken_within_the_staleness_bound(run, slow_disk, tmp_path):
     data = {"train": "train.jsonl", "eval": "eval.jsonl"}

@@ -22,7 +22,7 @@ OnCheckpoint = Callable[[int], Awaitable[None]]
 
 
 class _Draft(NamedTuple):
-    """A checkpoint whose tensors the engine has copied, and is writing."""
+    """A checkpoint whose tensors the engine is writing."""
 
     info: CheckpointInfo
     folder: Path
@@ -58,12 +58,12 @@ class Checkpointer:
         """
         every = self._settings.checkpoint_every
         if self._state.step // every > self._last_begun // every:
-            await self._begin(metrics)
+            await self._begin(metrics, copy=True)
 
     async def save(self) -> None:
         """Save the current step, unless it is saved already, and wait until the checkpoint is on the disk."""
         if self._last_begun != self._state.step:
-            await self._begin(None)
+            await self._begin(None, copy=False)
         await self.wait_until_saved()
 
     async def wait_until_saved(self) -> None:
@@ -90,14 +90,17 @@ class Checkpointer:
         await run_blocking(commit, draft, final)
         self._state.update_record(finished=self._state.step)
 
-    async def _begin(self, metrics: Metrics | None) -> None:
-        """Have the engine copy its tensors. This first waits for the last checkpoint, so memory holds only one copy."""
+    async def _begin(self, metrics: Metrics | None, *, copy: bool) -> None:
+        """Have the engine write its tensors, from a `copy` if training goes on meanwhile.
+
+        This first waits for the last checkpoint, so memory holds only one copy.
+        """
         state = self._state
         await self.wait_until_saved()
         await self._prepare_to_write()
         info = CheckpointInfo(step=state.step, seed=self._seed, position=state.position, line=metrics)
         folder = await run_in_background(state.checkpoints.begin, state.step)
-        self._drafts.put_nowait(_Draft(info, folder, await self._engine.begin_checkpoint(folder)))
+        self._drafts.put_nowait(_Draft(info, folder, await self._engine.begin_checkpoint(folder, copy=copy)))
         self._last_begun = state.step
 
     async def _prepare_to_write(self) -> None:

@@ -28,9 +28,10 @@ class CheckpointWriter:
         # The background threads have a process group of their own, since the ranks train on the others meanwhile.
         self._group = distributed.new_group(backend="gloo", timeout=timedelta(days=1)) if ranks.count > 1 else None
 
-    def begin(self, folder: Path) -> Future[None]:
-        """Copy this rank's share of the tensors to the CPU, and write the copy in the background.
+    def begin(self, folder: Path, *, copy: bool) -> Future[None]:
+        """Bring this rank's share of the tensors to the CPU, and write them in the background.
 
+        Without `copy`, tensors that are on the CPU already are written from where they are, and must not change.
         The future is done when every rank has written its files, and has the error of any rank.
         """
         learner, ranks = self._learner, self._ranks
@@ -40,8 +41,8 @@ class CheckpointWriter:
             for kind, tensor in {"": parameter, **learner.optimizer.state.get(parameter, {})}.items():
                 gathered = all_gather(tensor.detach())
                 if writer == ranks.rank:
-                    copy = gathered.to("cpu", copy=True, memory_format=torch.contiguous_format)
-                    (moments if kind else weights)[f"{name}/{kind}" if kind else name] = copy
+                    on_cpu = gathered.to("cpu", copy=copy).contiguous()
+                    (moments if kind else weights)[f"{name}/{kind}" if kind else name] = on_cpu
         if ranks.rank == 0 and hasattr(model := learner.policy.model, "peft_config"):
             model.peft_config["default"].save_pretrained(folder)
         return BACKGROUND_THREADS.submit(self._write, weights, moments, folder)

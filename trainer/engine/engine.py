@@ -71,8 +71,8 @@ class Engine:
     async def move(self, *, on_device: bool) -> None:
         await self._on_all_ranks(self._model.move, on_device)
 
-    async def begin_checkpoint(self, folder: Path) -> Awaitable[None]:
-        return asyncio.wrap_future(await self._on_all_ranks(self._model.begin_checkpoint, folder))
+    async def begin_checkpoint(self, folder: Path, *, copy: bool) -> Awaitable[None]:
+        return asyncio.wrap_future(await self._on_all_ranks(self._model.begin_checkpoint, folder, copy=copy))
 
     async def save_final(self, folder: Path) -> None:
         await self._on_all_ranks(self._model.save_final, folder)

@@ -96,9 +96,12 @@ class TrainedModel:
         """Returns a copy of the weights to publish, on rank 0, unless they are unchanged since the last copy."""
         return self._writer.copy_weights()
 
-    def begin_checkpoint(self, folder: Path) -> Future[None]:
-        """Copies the weights and the optimizer's state. The future is done when all ranks have written their copies."""
-        return self._checkpoint_writer.begin(folder)
+    def begin_checkpoint(self, folder: Path, *, copy: bool = True) -> Future[None]:
+        """Begins to write the weights and the optimizer's state. The future is done when all ranks have written theirs.
+
+        With `copy`, the model may be updated meanwhile.
+        """
+        return self._checkpoint_writer.begin(folder, copy=copy)
 
     def save_final(self, folder: Path) -> None:
         """Write the trained model and its tokenizer, as `from_pretrained` reads them."""
