@@ -69,6 +69,7 @@ class AgentWorker:
         """Answer prompts until `stop` is set."""
         handler = EntryHandler(self._room, self._decode, self._generate, self._give_up)
         identity = WorkerReport(name=self._consumer.name, stage=GENERATING)
+        await race(self._count_workers(), stop.wait())  # The first read must take only this worker's share.
         await race(
             consume(self._consumer, handler, stop),
             self._backend.serve(),
@@ -76,7 +77,7 @@ class AgentWorker:
             self._publications.follow(),
             self._outages.announce(),
             send_heartbeats(self._broker, identity, self._totals),
-            self._count_workers(),
+            self._keep_counting_workers(),
         )
 
     def _totals(self) -> WorkTotals:
@@ -84,10 +85,15 @@ class AgentWorker:
         return totals._replace(rollouts=self._rollout_seconds, sampling=self._sampling_seconds)
 
     async def _count_workers(self) -> None:
+        """Count the run's agent workers. This worker counts even if it has sent no heartbeat yet."""
+        names = {report.name for report in await live_workers(self._broker) if report.stage == GENERATING}
+        self._live_workers = len(names | {self._consumer.name})
+
+    async def _keep_counting_workers(self) -> None:
         """Keep count of the run's agent workers until cancelled, so that one that joins later gets its share."""
         while True:
-            self._live_workers = sum(report.stage == GENERATING for report in await live_workers(self._broker))
             await asyncio.sleep(_COUNT_WORKERS_SECONDS)
+            await self._count_workers()
 
     def _room(self, held: int) -> int:
         """Return how many more prompts to take, given that the worker has `held` unfinished prompts.

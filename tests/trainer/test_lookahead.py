@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from agent_workers.worker import AgentWorker
-from infra.coordination.heartbeat import PRODUCING, WorkerReport, send_heartbeats
+from infra.coordination.heartbeat import PRODUCING, WorkerReport, live_workers, send_heartbeats
 from infra.coordination.progress import latest_progress
 from infra.messages.codec import encode
 from infra.messages.types import Prompt, Row, SampleMeta
@@ -79,6 +79,7 @@ async def test_steps_overtake_a_slow_prompt_which_is_then_trained_on_once(run):
     assert [line["step"] for line in eval_lines(run.folder)] == [0, 2, 4, 6]
 
 
+@pytest.mark.slow
 async def test_steps_wait_in_time_for_several_steps_worth_of_slow_prompts_and_status_says_so(run):
     """The three slow prompts need two steps, and step 5 is the last that may take them."""
     configure(run, "trainer.max_staleness=4", steps=8, slow=[0, 1, 2])
@@ -100,6 +101,7 @@ async def test_steps_wait_in_time_for_several_steps_worth_of_slow_prompts_and_st
 
 
 @pytest.mark.parametrize("checkpoint_every", [1, 100], ids=["from a checkpoint", "from the journal"])
+@pytest.mark.slow
 async def test_after_redis_has_lost_everything_only_the_unused_prompts_go_out_again(run, checkpoint_every):
     configure(run, slow=[1, 4])
     run.config = load_config(run.config.path, [f"trainer.checkpoint_every={checkpoint_every}"])
@@ -112,6 +114,7 @@ async def test_after_redis_has_lost_everything_only_the_unused_prompts_go_out_ag
     assert sorted(read_jsonl(run.folder / "rollouts.jsonl")) == [1] * 4 + [4] * 4
 
 
+@pytest.mark.slow
 async def test_a_run_in_order_can_be_resumed_with_a_lookahead_and_back(run):
     configure(run, "trainer.lookahead=null", "trainer.max_staleness=1", steps=1, slow=[3])
     await run.train()
@@ -171,7 +174,12 @@ async def test_a_broken_reward_stops_the_run_without_waiting_for_stragglers_and_
     assert sum(row != 0 for row in read_jsonl(run.folder / "rollouts.jsonl")) == 4 * 5
 
 
-async def test_a_worker_holds_all_admitted_prompts_until_another_joins_and_then_half(run):
+async def test_a_worker_holds_all_admitted_prompts_until_another_joins_and_then_half(run, monkeypatch):
+    async def answered_late(broker):
+        await asyncio.sleep(0.2)
+        return await live_workers(broker)
+
+    monkeypatch.setattr("agent_workers.worker.live_workers", answered_late)
     configure(run)
     async with Broker(run.server.url, run.name) as broker:
         keys, stop = broker.keys, asyncio.Event()
