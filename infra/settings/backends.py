@@ -29,6 +29,8 @@ class BackendTraits:
     """The values of `model_type` that the backend cannot sample from."""
     models_without_lora: frozenset[str] = frozenset()
     """The values of `model_type` for which the backend needs an adapter merged into the weights."""
+    models_without_head: frozenset[str] = frozenset()
+    """The text models' values of `model_type` for which the backend refuses a copy of the tied output matrix."""
 
 
 BACKENDS: dict[BackendName, BackendTraits] = {
@@ -43,5 +45,6 @@ BACKENDS: dict[BackendName, BackendTraits] = {
         uses_servers=True,
         temperatures=(0.01, 2),  # vLLM silently raises a lower temperature, and refuses a higher one.
         models_without_lora=frozenset({"falcon_mamba", "gpt2", "mamba", "mamba2", "zamba2"}),
+        models_without_head=frozenset({"gemma2", "gemma3n_text"}),
     ),
 }

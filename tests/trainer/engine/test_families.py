@@ -84,6 +84,12 @@ def test_weights_for_vllm_have_the_names_of_a_checkpoint_with_a_tower(original, 
     assert all(name.endswith("lm_head.weight") for name in new.keys() - old.keys())
 
 
+@pytest.mark.parametrize(("original", "has_head"), [("llama", True), ("gemma2", False)], indirect=["original"])
+def test_vllm_gets_a_tied_output_matrix_only_if_its_model_has_a_head(original, has_head, tmp_path):
+    published = Training(original, tmp_path, {"backend": "vllm"}).publish()
+    assert ("lm_head.weight" in load_file(published / "model.safetensors")) == has_head
+
+
 @pytest.mark.parametrize(
     ("original", "lora"),
     [

@@ -28,6 +28,14 @@ ROLLOUT = {"backend": "vllm", "devices": ["cpu"]}
 NEED_BF16 = {"qwen3_next", "qwen3_5", "qwen3_5_moe"}  # vLLM's CPU kernel for their linear attention has no fp32.
 # In bf16, rounding sometimes picks another expert. vLLM's DeepSeek on a CPU differs from transformers' even untrained.
 INEXACT = {*NEED_BF16, "deepseek_v3"}
+BROKEN_ON_A_CPU = {
+    "lfm2": "vLLM's log-probabilities differ from plain transformers' by up to 0.3, even before training",
+    "nemotron_h": "vLLM has no CPU kernel for experts without a gate",
+}
+ALL_FAMILIES = [
+    pytest.param(family, marks=pytest.mark.xfail(family in BROKEN_ON_A_CPU, reason=BROKEN_ON_A_CPU.get(family, "")))
+    for family in FAMILIES
+]
 
 
 class Server:
@@ -95,7 +103,7 @@ def assert_follows(family, training, before, after):
         assert training.gap(after) < 1e-3 < training.gap(before) / 3
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_the_server_follows_a_lora_trainer(family, tmp_path):
     original = save_family(family, tmp_path / "model")
     training = Training(original, tmp_path, ROLLOUT, lora={})
@@ -104,7 +112,7 @@ def test_the_server_follows_a_lora_trainer(family, tmp_path):
         assert_follows(family, training, before, server.sampled(server.load(training.publish())))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_the_server_reads_all_trained_weights(family, tmp_path):
     """On a CPU, vLLM cannot reload experts. So a mixture's server starts on the publication, which tests its format."""
     original = save_family(family, tmp_path / "model")

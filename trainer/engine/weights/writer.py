@@ -53,6 +53,7 @@ class WeightWriter:
         self._policy, self._ranks, self._original = policy, ranks, original
         self._for_servers, self._has_adapter = settings.rollout.traits.uses_servers, settings.trainer.lora is not None
         self._as_adapter = publishes_adapter(original, settings.rollout, settings.trainer.lora)
+        self._omits_head = original.config.get_text_config().model_type in settings.rollout.traits.models_without_head
         self._dtype = published_dtype(settings.rollout, ranks.device)
         self._prober = Prober(policy, tokenizer, settings)
         self._has_changed = True
@@ -86,7 +87,7 @@ class WeightWriter:
         elif self._has_adapter:
             self._write_merged(tensors, folder)
         elif self._for_servers:
-            model.save_pretrained(folder, state_dict=tensors)
+            self._save_for_servers(model, tensors, folder)
         else:
             save_weights(tensors, folder)
 
@@ -118,7 +119,11 @@ class WeightWriter:
         tensors = model.state_dict(keep_vars=True)
         if not any(f".{EXPERTS}." in name for name in adapter):
             tensors = {name: tensor for name, tensor in tensors.items() if f".{EXPERTS}." not in name}
-        model.save_pretrained(folder, state_dict=_on_cpu(tensors, self._dtype, None, keep=True))
+        self._save_for_servers(model, _on_cpu(tensors, self._dtype, None, keep=True), folder)
+
+    def _save_for_servers(self, model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
+        omitted = model.all_tied_weights_keys if self._omits_head else ()
+        model.save_pretrained(folder, state_dict={name: each for name, each in tensors.items() if name not in omitted})
 
     def _with_adapter(self, adapter: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> Any:
         """Save the adapter within the folder, and return a new copy of the base model with that adapter on it."""
