@@ -168,6 +168,7 @@ async def test_on_error_does_not_punish_the_policy_for_its_servers_fault(run, re
         ("signal.signal(signal.SIGTERM, lambda *_: open('warned', 'w')); time.sleep(600)", "timed out after 3 s"),
     ],
 )
+@pytest.mark.slow
 async def test_no_process_is_left_however_the_program_ends(run, tmp_path, ending, error):
     trajectory = await run(f"leave_processes(); ask(); {ending}", timeout=3 if "sleep" in ending else 60)
     assert error in trajectory.error if error else trajectory.error is None
@@ -203,6 +204,7 @@ async def test_wrong_kwargs_are_refused_at_the_start(run, kwargs, cause):
         await run("", kwargs)
 
 
+@pytest.mark.slow
 async def test_a_run_trains_on_trees_and_on_error_is_the_reward_of_a_crash(
     tmp_path, tiny_model, redis_server, run_name
 ):

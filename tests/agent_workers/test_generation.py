@@ -174,6 +174,7 @@ def test_a_prompt_that_cannot_be_used_fails_its_own_samples_only(tiny_model):
     assert "no room for the response" in trajectories[0].error
 
 
+@pytest.mark.slow
 def test_the_trainer_agrees_with_the_sampler_on_a_real_model(real_model):
     settings = {"temperature": 0.8, "top_p": 0.9}
     model, _, trajectories = run_single_turn(real_model, [Row(prompt="Name a colour."), Row(prompt="2+2?")], **settings)

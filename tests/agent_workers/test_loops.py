@@ -98,6 +98,7 @@ def blocking(chat):
 """
 
 
+@pytest.mark.slow
 async def test_a_loop_that_raises_or_hangs_fails_its_own_sample_only(tmp_path, tiny_model):
     errors = {
         "raises": r"ZeroDivisionError: division by zero \(loops.py, line \d+\)",

@@ -37,6 +37,7 @@ def config(tmp_path, tiny_model, redis_server, run_name, monkeypatch):
         yield load_config(CONFIG, [*places, f"model.name={tiny_model}", "trainer.steps=1", "rollout.max_new_tokens=4"])
 
 
+@pytest.mark.slow
 async def test_the_example_passes_check_and_trains_a_step(config, tmp_path, capsys):
     assert await check_config(config, asyncio.Event(), debug=False) == 0
     assert "maths.csv: 24 rows, 50% of the prompts" in capsys.readouterr().out
@@ -48,6 +49,7 @@ async def test_the_example_passes_check_and_trains_a_step(config, tmp_path, caps
     assert [eval_lines(tmp_path)[-1][f"eval/source/{name}/failed"] for name in names] == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_each_source_rewards_a_right_response_and_not_a_wrong_one(config):
     right = {"maths": "That leaves 100.", "code": "```python\ndef double(n):\n    return 2 * n\n```", "writing": "Ice…"}
     samples = []

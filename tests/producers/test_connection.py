@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 
+import pytest
+
 from infra.streams.broker import Broker
 from infra.tasks import race
 from producers.clients import connection
@@ -58,6 +60,7 @@ async def test_samples_that_redis_has_lost_are_sent_again(any_server, run_name, 
         assert any_server.client.xlen(keys.trajectories) == 2
 
 
+@pytest.mark.slow
 async def test_a_group_that_has_stopped_holds_clients_back_and_is_named(real_server, run_name, monkeypatch):
     monkeypatch.setattr(connection, "MAX_BYTES_IN_REDIS", 100_000)
     stopped = "trainer"

@@ -69,6 +69,7 @@ def scores(recipe, url, samples, **weights):
         return client.score(samples)
 
 
+@pytest.mark.slow
 def test_rewards_equal_values_worked_out_by_the_papers_formula(recipe):
     right, wrong, short = future("2 and 2", "Sure?", "Yes", "It is 4"), future("2 and 2", "It is 5"), future("Bye")
     samples = [

@@ -24,6 +24,7 @@ async def fingerprint(use, keys=(), **sections):
         return scorer.fingerprint
 
 
+@pytest.mark.slow
 async def test_each_key_of_a_reward_that_affects_scores_changes_the_fingerprint(file):
     variants = [
         {},

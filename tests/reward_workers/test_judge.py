@@ -191,6 +191,7 @@ def test_a_limit_on_tokens_goes_by_what_was_really_spent():
     assert server.times[-1] - server.times[0] >= 7 * 0.2
 
 
+@pytest.mark.slow
 def test_replicas_share_the_work_and_one_may_die():
     def slowly(text, _):
         time.sleep(0.2)
@@ -206,6 +207,7 @@ def test_replicas_share_the_work_and_one_may_die():
         assert [score.reward for score in scoring.result()] == [n / 100 for n in range(100)]
 
 
+@pytest.mark.slow
 def test_a_frozen_replica_fails_no_sample():
     with Endpoint(echo) as healthy, Endpoint(lambda *_: time.sleep(30)) as frozen:
         assert [score.reward for score in scores_of(judge(healthy, frozen, timeout=1), ['{"score": 1}'] * 8)] == [1] * 8

@@ -29,6 +29,7 @@ async def graded(*replies, sample=SAMPLE, **kwargs):
     return result, router.prompts[-1]
 
 
+@pytest.mark.slow
 def test_a_worker_scores_with_the_criteria_of_the_config_and_of_the_row():
     with Endpoint(lambda prompt, _: says(filled_in(prompt, [True, False, True, True]))) as server:
         kwargs = {"criteria": CRITERIA, "column": "rubrics", "instructions": "The answer is {ground_truth}."}

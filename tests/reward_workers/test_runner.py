@@ -192,6 +192,7 @@ async def test_a_batch_of_the_wrong_length_fails_and_shifts_no_score(tmp_path):
     ]
 
 
+@pytest.mark.slow
 async def test_one_crash_does_not_make_an_async_reward_run_one_sample_at_a_time(tmp_path):
     code = """
         import asyncio, os

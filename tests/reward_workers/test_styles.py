@@ -70,6 +70,7 @@ def test_a_trl_function_gets_text_or_messages_and_every_column(file):
 
 
 @pytest.mark.parametrize("path", [None, ""], ids=["redis", "fakeredis"])
+@pytest.mark.slow
 def test_a_group_reaches_one_call_whichever_workers_read_its_samples(file, monkeypatch, path):
     if path is not None:
         monkeypatch.setenv("PATH", path)
@@ -109,6 +110,7 @@ def test_dapo_takes_off_a_penalty_that_grows_near_the_limit(file):
 
 
 @pytest.mark.parametrize("name", ["worst", "{}:worst"])
+@pytest.mark.slow
 def test_a_users_manager_runs_and_fails_like_a_reward(file, name):
     rewards = {"length": {"use": f"{file}:length", "weight": 2}, "two": f"{file}:two"}
     scores = scores_of(

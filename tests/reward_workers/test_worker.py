@@ -83,6 +83,7 @@ def pool(redis_server, run_name, commands):
     return PoolDriver(redis_server, run_name, commands)
 
 
+@pytest.mark.slow
 def test_work_survives_when_several_workers_are_killed(pool):
     pool.hold.touch()
     pool.push(*("x" * n for n in range(1, 6)))
@@ -168,6 +169,7 @@ def test_a_gathered_group_outlives_its_worker_and_leaves_out_a_failed_sample(poo
     assert pool.server.client.keys(f"{pool.keys.groups('default')}:*") == []
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_spinning_reward_and_hands_its_work_back(pool):
     pool.push("spin")
     worker = pool.start("redis.lease=600")
@@ -253,6 +255,7 @@ def test_a_malformed_entry_goes_to_dead_and_the_worker_goes_on(pool):
     assert pool.calls() == ["fine"]
 
 
+@pytest.mark.slow
 def test_a_restart_of_redis_is_a_pause(own_redis_server, run_name, commands):
     pool = PoolDriver(own_redis_server, run_name, commands)
     pool.hold.touch()

@@ -38,6 +38,7 @@ def numbers(values):
     return [Sample(response=str(value)) for value in values]
 
 
+@pytest.mark.slow
 def test_a_client_may_be_started_on_one_thread_and_used_on_another_and_leaves_nothing():
     before = set(psutil.Process().children(recursive=True))
     with ThreadPoolExecutor(1) as thread:

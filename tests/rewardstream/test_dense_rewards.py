@@ -71,6 +71,7 @@ def test_a_wrong_length_or_value_fails_the_sample(returned, error):
     assert result.value is None and error in result.error
 
 
+@pytest.mark.slow
 async def test_the_manager_sees_the_sum_of_turns_and_no_token_values_and_a_cache_keeps_them(
     tmp_path, redis_server, run_name
 ):
@@ -90,6 +91,7 @@ async def test_the_manager_sees_the_sum_of_turns_and_no_token_values_and_a_cache
     assert (for_a_client.reward, encode(for_a_client)[b"v"], encode(first)[b"v"]) == (4, b"1", b"2")
 
 
+@pytest.mark.slow
 def test_a_client_is_told_that_a_reward_needs_tokens(tmp_path):
     with Client.start({"ids": f"{write_code(tmp_path / 'dense.py', CODE)}:ids"}) as client:
         [score] = client.score([SAMPLE])

@@ -39,6 +39,7 @@ def share_of(letter, samples):
 
 
 @pytest.mark.parametrize("is_served", [False, True], ids=["in the worker", "on a server"])
+@pytest.mark.slow
 async def test_a_teacher_alone_teaches_with_groups_of_one(is_served, run, teacher, writes_b):
     async with FakeTeacherServer(writes_b) as server:
         served = {"use": "teacher", "server": {"model": teacher["kwargs"]["name"], "urls": [server.url]}}
@@ -51,6 +52,7 @@ async def test_a_teacher_alone_teaches_with_groups_of_one(is_served, run, teache
     assert first < -3 and last > first / 3
 
 
+@pytest.mark.slow
 async def test_a_teacher_that_equals_the_student_gives_zero_at_any_temperature(run, tiny_model):
     rewards = {"teacher": {"use": "teacher", "kwargs": {"name": str(tiny_model)}}}
     data = {"train": "train.jsonl", "eval": "eval.jsonl"}
@@ -76,6 +78,7 @@ async def test_one_data_source_learns_from_a_teacher_and_another_from_a_reward(r
     assert {sample["score"]["rewards"]["teacher"] for sample in rewarded} == {None}
 
 
+@pytest.mark.slow
 async def test_a_teacher_and_a_reward_score_the_same_sample(run, teacher):
     rewards = {"teacher": teacher, "length": {"use": "regex", "kwargs": {"pattern": ".*"}, "weight": 2}}
     run.configure(range(8), "trainer.steps=1", rewards=rewards)

@@ -82,6 +82,7 @@ def run(tmp_path, tiny_model, redis_server, run_name):
     return InProcessRun(tmp_path, tiny_model, redis_server, run_name)
 
 
+@pytest.mark.slow
 async def test_each_large_value_is_stored_once_reaches_every_reward_and_is_deleted(
     tmp_path, tiny_model, any_server, run_name
 ):

@@ -183,6 +183,7 @@ def test_the_same_command_resumes_after_a_bug_ctrl_c_and_kill_9(commands, tmp_pa
         ("redis.url=http://localhost", "redis.url is not a URL"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_is_one_message_before_any_model_loads(commands, tmp_path, tiny_model, argument, message):
     shutil.copytree(tiny_model, without_weights := tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     write_project(tmp_path, without_weights, scoring={"workers": 2})

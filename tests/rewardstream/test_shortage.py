@@ -31,6 +31,7 @@ async def shortage_of(config):
 @pytest.mark.parametrize(
     "rows", [pytest.param(LARGE_TESTS, id="prompts"), pytest.param(MANY_COLUMNS, id="samples", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 async def test_a_step_larger_than_maxmemory_goes_on_with_the_size_that_status_names(
     tmp_path, tiny_model, own_redis_server, run_name, rows
 ):

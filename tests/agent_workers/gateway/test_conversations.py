@@ -394,6 +394,7 @@ async def test_a_forks_key_is_not_trained_on_and_generate_works_beside_the_gatew
     assert [branch[-1]["content"] for branch in trajectory.sample.branches] == ["A plan.", "An answer."]
 
 
+@pytest.mark.slow
 async def test_the_time_out_does_not_count_the_wait_for_a_reply(real_model, encoder):
     async def agent(chat):
         async with openai_client(chat) as client:

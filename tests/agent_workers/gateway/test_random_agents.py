@@ -79,6 +79,7 @@ def encoder(tiny_model):
 
 @settings(max_examples=20)
 @given(plans=st.lists(PLANS, min_size=1, max_size=2), budget=st.sampled_from([16, 4096]))
+@pytest.mark.slow
 def test_each_sampled_token_is_trained_on_once_in_its_true_context(tiny_model, encoder, plans, budget):
     model = make_model()
     sampler = Sampler(model, encoder.tokenizer, RolloutSettings(**ROLLOUT))

@@ -80,6 +80,7 @@ def test_a_mistake_in_the_settings_is_raised_at_once(server, options, message):
         client.score([Sample(response="1")])
 
 
+@pytest.mark.slow
 async def test_a_slow_reward_uses_up_no_patience_and_a_cancelled_call_hangs_up(server, tmp_path):
     sample = Sample(response="1", extra={"gate": str(tmp_path / "gate")})
     hung_up = server.metric("requests_total", team="red", code="499")

@@ -109,6 +109,7 @@ def test_the_repetition_penalty_sees_only_a_tokens_own_path(rollouts, budget):
 
 
 @given(st.lists(groups(SHORT) | groups(MIXED), max_size=3), BUDGETS)
+@pytest.mark.slow
 def test_each_sampled_token_is_in_one_pack_behind_its_own_history_and_packs_are_bounded(rollouts, budget):
     batch = [{rollout.sample(): rollout for rollout in group} for group in rollouts]
     left = {
