@@ -86,9 +86,11 @@ async def test_steps_wait_in_time_for_several_steps_worth_of_slow_prompts_and_st
 
     async def release_once_status_explains():
         await eventually(lambda: len(step_lines(run.folder)) == 3)
-        while "max_staleness=8" not in (verdict := (await status_of(run.config))["verdict"]):
+        verdict = ""
+        while not ("waits for stragglers" in verdict and "max_staleness=8" in verdict):
             await asyncio.sleep(0.2)
-        assert "waits for stragglers" in verdict and "The oldest has been generating for" in verdict
+            verdict = (await status_of(run.config))["verdict"]
+        assert "The oldest has been generating for" in verdict
         assert len(step_lines(run.folder)) == 3
         (run.folder / "go").touch()
 
