@@ -85,7 +85,7 @@ class AgentWorker:
         return totals._replace(rollouts=self._rollout_seconds, sampling=self._sampling_seconds)
 
     async def _count_workers(self) -> None:
-        """Count the run's agent workers. This worker counts even if it has sent no heartbeat yet."""
+        """Count the run's agent workers. This worker is included even if it has sent no heartbeat yet."""
         names = {report.name for report in await live_workers(self._broker) if report.stage == GENERATING}
         self._live_workers = len(names | {self._consumer.name})
 

@@ -30,7 +30,10 @@ class BackendTraits:
     models_without_lora: frozenset[str] = frozenset()
     """The values of `model_type` for which the backend needs an adapter merged into the weights."""
     models_without_head: frozenset[str] = frozenset()
-    """The text models' values of `model_type` for which the backend refuses a copy of the tied output matrix."""
+    """The values of `model_type` for which the backend has no output layer, and so refuses weights for one.
+
+    Such a model computes its logits with the embedding matrix. If it has a tower, the text model's type counts.
+    """
 
 
 BACKENDS: dict[BackendName, BackendTraits] = {

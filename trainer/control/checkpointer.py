@@ -91,7 +91,7 @@ class Checkpointer:
         self._state.update_record(finished=self._state.step)
 
     async def _begin(self, metrics: Metrics | None, *, copy: bool) -> None:
-        """Have the engine write its tensors, from a `copy` if training goes on meanwhile.
+        """Have the engine write its tensors. Set `copy` if training goes on while they are written.
 
         This first waits for the last checkpoint, so memory holds only one copy.
         """

@@ -31,7 +31,7 @@ class CheckpointWriter:
     def begin(self, folder: Path, *, copy: bool) -> Future[None]:
         """Bring this rank's share of the tensors to the CPU, and write them in the background.
 
-        Without `copy`, tensors that are on the CPU already are written from where they are, and must not change.
+        Without `copy`, tensors on the CPU are written directly, so they must not change until the future is done.
         The future is done when every rank has written its files, and has the error of any rank.
         """
         learner, ranks = self._learner, self._ranks

@@ -77,7 +77,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     is_swapped = len(left) in _FEW_ROWS
     first, second = (right, left) if is_swapped else (left, right)
     if not second.T.is_contiguous():
-        # oneDNN is hundreds of times slower if this operand has gaps, as a slice of each sequence's last position has.
+        # oneDNN is hundreds of times slower if this operand has gaps in memory, as `hidden[:, -1]` does.
         second = second.contiguous()
     product: Tensor = torch.ops.mkldnn._linear_pointwise(first, second, None, "none", [], "")
     return product.T.contiguous() if is_swapped else product

@@ -122,7 +122,7 @@ class WeightWriter:
         self._save_for_servers(model, _on_cpu(tensors, self._dtype, None, keep=True), folder)
 
     def _save_for_servers(self, model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
-        omitted = model.all_tied_weights_keys if self._omits_head else ()
+        omitted = (model.all_tied_weights_keys or {}) if self._omits_head else {}
         model.save_pretrained(folder, state_dict={name: each for name, each in tensors.items() if name not in omitted})
 
     def _with_adapter(self, adapter: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> Any:
