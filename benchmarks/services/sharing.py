@@ -22,6 +22,7 @@ GROUP = "pool:default"
 
 def flood(url: str, file: str) -> None:
     """Keep a client's window full for ever. This runs in a process of its own."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with SIGINT ignored.
     with open(file, "rb") as content:
         batch = [Sample(**fields) for fields in unpack(content.read())]
     with Client.connect(url, "bench") as client:
