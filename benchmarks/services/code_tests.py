@@ -43,7 +43,7 @@ def many_inputs(reward: Code) -> None:
 def humaneval(reward: Code) -> None:
     """The floor runs a solution and its tests in one sandboxed interpreter, where the solution could cheat."""
     problems = [json.loads(line) for line in HUMANEVAL.read_text(encoding="utf-8").splitlines()]
-    sandboxed = ["bwrap", *bubblewrap_options(site.getsitepackages()), "--", *PYTHON]
+    sandboxed = ["bwrap", *bubblewrap_options(site.getsitepackages(), with_sizes=True), "--", *PYTHON]
 
     def ours(problem: dict[str, str]) -> Callable[[], object]:
         fields = {"response": problem["canonical_solution"], "ground_truth": problem["test"], "extra": problem}
