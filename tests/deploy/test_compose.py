@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from collections import Counter
 
 import pytest
@@ -156,10 +157,12 @@ def test_reward_workers_scale_from_one_to_four_and_back_during_a_run(
         changed["REWARDSTREAM_OUTPUT"] = str(tmp_path / ("out" if has_output else "unmounted"))
         return roles.start(*service["command"][1:], env=changed)
 
-    def rate(steps):
-        first = len(step_lines(tmp_path)) + 1
-        wait_for(lambda: len(step_lines(tmp_path)) >= first + steps, 120)
-        return 16 * steps / sum(line["time/step"] for line in step_lines(tmp_path)[first : first + steps])
+    def most_calls_at_once(steps):
+        """Wait for that many further steps, and return the most reward calls that ran at one time meanwhile."""
+        since, last = time.monotonic(), len(step_lines(tmp_path)) + 1 + steps
+        wait_for(lambda: len(step_lines(tmp_path)) >= last, 120)
+        calls = [call for call in read_jsonl(tmp_path / "calls.jsonl") if call["began"] > since]
+        return max(sum(other["began"] <= call["began"] < other["ended"] for other in calls) for call in calls)
 
     def workers():
         return {call["worker"] for call in read_jsonl(tmp_path / "calls.jsonl")}
@@ -171,19 +174,18 @@ def test_reward_workers_scale_from_one_to_four_and_back_during_a_run(
         assert subprocess.call(check, shell=True) != 0, "it needs the password"
         started = [up(name) for name in ROLES]
         wait_for(lambda: step_lines(tmp_path), 180)
-        alone = rate(2)
+        alone = most_calls_at_once(2)
         more = [up("reward_workers") for _ in range(3)]
         wait_for(lambda: len(workers()) == 4)
-        together = rate(6)
+        together = most_calls_at_once(6)
         for worker in more:
             worker.terminate()
         assert [worker.wait(15) for worker in more] == [0] * 3
-        alone_again = rate(2)
+        alone_again = most_calls_at_once(2)
         assert [role.wait(200) for role in started] == [0] * 5, [role.log.read_text() for role in started]
         assert up("reward_workers").wait(60) == 0, "one that is started late ends too"
-    print(f"samples a second: {alone:.1f}, {together:.1f}, {alone_again:.1f}")
     assert not (tmp_path / "unmounted").exists()
-    assert together > 2 * max(alone, alone_again)
+    assert (alone, together, alone_again) == (1, 4, 1)
     assert [(line["step"], line["samples/trained"]) for line in step_lines(tmp_path)] == [(n, 16) for n in range(1, 31)]
     calls = Counter(call["row"] for call in read_jsonl(tmp_path / "calls.jsonl") if call["row"] >= 0)
     assert list(calls.values()) == [4] * 120

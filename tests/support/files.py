@@ -45,9 +45,11 @@ def write_project(folder, model, *, run="tiny", **sections):
                 return 1 / 0
             if (HERE / "hold").exists() and sample.step >= 25:
                 raise Unavailable(0.2)
+            began = time.monotonic()
             time.sleep(seconds)
+            call = {"step": sample.step, "worker": os.getppid(), "began": began, "ended": time.monotonic()}
             with open(HERE / "calls.jsonl", "a") as file:
-                file.write(json.dumps({**sample.extra, "step": sample.step, "worker": os.getppid()}) + "\\n")
+                file.write(json.dumps({**sample.extra, **call}) + "\\n")
             return sample.response.count("a") / 4
         """,
     )
